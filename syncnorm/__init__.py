@@ -1,0 +1,60 @@
+"""Synchronized batch normalization for data-parallel PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from syncnorm import binary, functional
+    from syncnorm.batchnorm.conversion import convert, revert
+    from syncnorm.batchnorm.modules import SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d
+    from syncnorm.batchnorm.recompute import recompute_stats
+    from syncnorm.batchnorm.scope import local
+    from syncnorm.binary import BinaryConv2d, BinaryLinear
+    from syncnorm.comm import init
+    from syncnorm.lrn import LocalResponseNorm
+
+# Names load on first use, so the launcher starts without importing torch.
+_HOMES = {
+    "BinaryConv2d": "binary",
+    "BinaryLinear": "binary",
+    "LocalResponseNorm": "lrn",
+    "SyncBatchNorm": "batchnorm.modules",
+    "SyncBatchNorm1d": "batchnorm.modules",
+    "SyncBatchNorm2d": "batchnorm.modules",
+    "SyncBatchNorm3d": "batchnorm.modules",
+    "convert": "batchnorm.conversion",
+    "init": "comm",
+    "local": "batchnorm.scope",
+    "recompute_stats": "batchnorm.recompute",
+    "revert": "batchnorm.conversion",
+}
+
+__all__ = [
+    "BinaryConv2d",
+    "BinaryLinear",
+    "LocalResponseNorm",
+    "SyncBatchNorm",
+    "SyncBatchNorm1d",
+    "SyncBatchNorm2d",
+    "SyncBatchNorm3d",
+    "binary",
+    "convert",
+    "functional",
+    "init",
+    "local",
+    "recompute_stats",
+    "revert",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'syncnorm' has no attribute {name!r}")
+    if name not in _HOMES:
+        return import_module(f"syncnorm.{name}")
+    globals()[name] = getattr(import_module(f"syncnorm.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

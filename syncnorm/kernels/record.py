@@ -1,0 +1,16 @@
+"""A kernel's arguments, declared once and packed the same way for every backend."""
+
+import struct
+
+import numpy as np
+
+
+class Record:
+    """Eight-byte fields: the `integers` (sizes, and addresses with 0 for "absent"), then the `reals`."""
+
+    def __init__(self, name: str, integers: str, reals: str = "") -> None:
+        whole, real = integers.split(), reals.split()
+        self.pack = struct.Struct(f"{len(whole)}q{len(real)}d").pack
+        self.dtype = np.dtype([(field, "i8") for field in whole] + [(field, "f8") for field in real])
+        members = [f"long long {field};" for field in whole] + [f"double {field};" for field in real]
+        self.declaration = f"struct {name} {{ {' '.join(members)} }};"
