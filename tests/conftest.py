@@ -1,0 +1,55 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from syncnorm import kernels
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--backends",
+        default="cpu,emulated,cuda",
+        help="which of cpu, emulated and cuda the `device` fixture covers",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: needs minutes, root or much memory; runs with --slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "slow" in item.keywords and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="runs with --slow"))
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("--backends").split(",")
+        metafunc.parametrize("backend", [name for name in chosen if name != "cuda" or torch.cuda.is_available()])
+
+
+@pytest.fixture
+def device(backend):
+    """Where to put tensors. Under "emulated" they are CPU tensors that go to the CUDA kernels."""
+    if backend != "emulated":
+        yield torch.device(backend)
+        return
+    from tests.emulator import emulate_cuda
+
+    kernels.plans.clear()
+    with pytest.MonkeyPatch.context() as patch, emulate_cuda():
+        patch.setitem(kernels.BACKENDS, "cpu", kernels.BACKENDS["cuda"])
+        yield torch.device("cpu")
+    kernels.plans.clear()
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
