@@ -1,0 +1,1 @@
+"""CUDA kernels: `.cu` sources, compiled on first use and launched through CuPy."""

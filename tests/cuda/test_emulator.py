@@ -1,0 +1,80 @@
+"""The emulator must catch what it claims to, or the tests that rest on it prove nothing."""
+
+import pytest
+import torch
+
+from syncnorm.kernels.cuda import runtime
+from tests.emulator import ASCENDING, DESCENDING, KernelFault, emulate_cuda
+
+BODIES = {
+    "warp_sum": """float sum = data[threadIdx.x];
+        for (int step = 16; step; step /= 2) sum += __shfl_xor_sync(WHOLE_WARP, sum, step);
+        data[threadIdx.x] = sum;""",
+    "reverse": """extern __shared__ float staged[];
+        staged[threadIdx.x] = data[threadIdx.x];
+        __syncthreads();
+        data[threadIdx.x] = staged[63 - threadIdx.x];""",
+    "stale_shared": "__shared__ float cell; data[blockIdx.x] = cell; __syncthreads(); cell = 1;",
+    "race": "data[0] = blockIdx.x * 64 + threadIdx.x;",
+    "halve": "data[threadIdx.x] *= 0.5f;",
+    "misaligned": "Packet<float>::load(data + 1).store(data + 8);",
+    "early_exit": "if (threadIdx.x == 5) return; __syncthreads();",
+    "two_barriers": "if (threadIdx.x % 2) __syncthreads();\n else __syncthreads();",
+    "lonely_shuffle": "if (threadIdx.x % 2) __shfl_xor_sync(WHOLE_WARP, 1, 1);",
+    "shared_overrun": "__shared__ float cells[32]; cells[threadIdx.x] = 1; data[0] = cells[0];",
+}
+CODE = runtime.source("") + "".join(
+    f'extern "C" __global__ void {name}(float* data) {{ {body} }}\n' for name, body in BODIES.items()
+)
+
+
+def run(name, data=None, *extra, blocks=1, order=None):
+    data = torch.arange(64.0) if data is None else data
+    with emulate_cuda(order):
+        runtime.Kernel(CODE, name, data.device)((blocks,), (64,), data.data_ptr(), *extra, shared=256)
+    return data
+
+
+@pytest.mark.parametrize("order", [ASCENDING, DESCENDING, 7])
+def test_shuffles_and_barriers_wait(order):
+    assert run("warp_sum", order=order).tolist() == [496] * 32 + [1520] * 32
+    assert run("reverse", order=order).tolist() == list(range(63, -1, -1))
+
+
+def test_a_race_shows_as_a_change_with_the_order():
+    winners = [run("race", blocks=4, order=order)[0].item() for order in (ASCENDING, DESCENDING, 7)]
+    assert winners[:2] == [255, 0] and 0 < winners[2] < 255
+
+
+def test_fresh_memory_is_poisoned():
+    assert run("stale_shared", blocks=3)[:3].isnan().all()
+    with emulate_cuda():
+        assert torch.empty(5).isnan().all()
+
+
+def test_subnormals_are_flushed():
+    assert not run("halve", torch.full((64,), 2e-38)).any()
+    assert torch.tensor(2e-38) / 2 > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("misaligned", "misaligned"),
+        ("early_exit", "divergence"),
+        ("two_barriers", "different barriers"),
+        ("lonely_shuffle", "warp exchange"),
+        ("shared_overrun", "out of bounds"),
+    ],
+)
+def test_faults_are_reported_and_survived(name, fault):
+    with pytest.raises(KernelFault, match=fault):
+        run(name)
+    assert run("warp_sum")[0] == 496
+
+
+def test_arguments_must_match_the_signature():
+    with pytest.raises(KernelFault, match=r"takes \['i8'\], but was given \['i8', 'f8'\]"):
+        run("race", None, 1.0)
+    with pytest.raises(KernelFault, match="invalid grid"):
+        run("race", blocks=0)

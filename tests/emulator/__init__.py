@@ -1,0 +1,88 @@
+"""Runs the real `.cu` files and the real launch code on CPU tensors. It is never a product backend."""
+
+import itertools
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from syncnorm import kernels
+from syncnorm.kernels.cuda import runtime
+from tests.emulator import build, standins
+from tests.emulator.standins import KernelFault
+
+__all__ = ["ASCENDING", "DESCENDING", "KernelFault", "emulate_cuda"]
+
+ASCENDING, DESCENDING = 0, 1
+
+
+class Gpu:
+    """Answers what the launch code asks of `torch.cuda`. Tests may set its attributes."""
+
+    def __init__(self, order, multiprocessors):
+        self.orders = itertools.count() if order is None else itertools.repeat(order)
+        self.multi_processor_count = multiprocessors
+        self.launches = []
+        self.index = None  # of the current device; a CPU tensor's is None
+        self.stream = 0
+        self.capturing = False
+
+    def _cuda_getDevice(self):
+        return self.index
+
+    def _cuda_getCurrentRawStream(self, index):
+        return self.stream
+
+    def current_stream(self, index):
+        return SimpleNamespace(__cuda_stream__=lambda: (0, self.stream))
+
+    def is_current_stream_capturing(self):
+        return self.capturing
+
+    def get_device_properties(self, device):
+        return self
+
+    @contextmanager
+    def device(self, index):
+        before, self.index = self.index, index
+        yield
+        self.index = before
+
+
+def _current_gpu():
+    """Modules are cached, and outlive the context that loaded them."""
+    return runtime.cuda
+
+
+_CUPY = SimpleNamespace(
+    RawModule=partial(standins.RawModule, _current_gpu),
+    cuda=SimpleNamespace(Stream=standins.Stream, runtime=standins.Runtime()),
+)
+
+
+@contextmanager
+def emulate_cuda(order=None, multiprocessors=4):
+    """Sends CPU tensors to the CUDA kernels, and yields the `Gpu`.
+
+    `order` is that of blocks and threads: ASCENDING, DESCENDING, or a larger seed for a shuffle. By
+    default it changes at each launch. Meanwhile `torch.empty` gives NaN, so a missed write shows.
+    """
+    if build.COMPILER is None:
+        pytest.skip("the CUDA emulator needs g++")
+    gpu = Gpu(order, multiprocessors)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runtime, "_cupy", lambda: _CUPY)
+        patch.setattr(runtime, "cuda", gpu)
+        patch.setattr(runtime, "_C", gpu)
+        patch.setitem(kernels.BACKENDS, "cpu", kernels.BACKENDS["cuda"])
+        kernels.plans.clear()
+        torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public call imports Inductor
+        try:
+            yield gpu
+        finally:
+            torch._C._set_deterministic_algorithms(deterministic, warn_only=warn_only)
+            kernels.plans.clear()
