@@ -1,0 +1,101 @@
+"""What this machine offers a job: an MPI library, its mpiexec and GPUs. Starts neither MPI nor torch."""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from syncnorm.cli import LaunchError
+
+_INSTALL = "Load your cluster's MPI module, install openmpi-bin, or run: pip install mpich"
+
+
+@dataclass(frozen=True)
+class Library:
+    vendor: str
+    version: tuple[int, ...]
+    path: Path | None
+
+    @property
+    def is_open_mpi(self) -> bool:
+        return self.vendor == "Open MPI"
+
+    def __str__(self) -> str:
+        return f"{self.vendor} {'.'.join(map(str, self.version))}" + (f" ({self.path})" if self.path else "")
+
+
+def find_library() -> Library:
+    """The MPI library that mpi4py loads, which is the one the ranks will load."""
+    try:
+        import mpi4py
+
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        chosen = os.environ.get("MPI4PY_LIBMPI")
+        cause = f"MPI4PY_LIBMPI is {chosen!r}" if chosen else str(error).splitlines()[0]
+        raise LaunchError(f"mpi4py finds no MPI library ({cause}). {_INSTALL}") from None
+    mapped = (Path(region.path) for region in psutil.Process().memory_maps()) if psutil.LINUX else ()
+    path = next((path for path in mapped if re.match(r"libmpi(ch)?\.", path.name)), None)
+    return Library(*MPI.get_vendor(), path)
+
+
+def find_mpiexec(library: Library, chosen: str | None = None) -> str:
+    """The library's own mpiexec. Under another MPI's, every process would be rank 0 of 1."""
+    if chosen:
+        if not (found := shutil.which(chosen)):
+            raise LaunchError(f"--mpiexec: {chosen} is not a program")
+        if not _matches(found, library):
+            raise LaunchError(
+                f"{found} does not belong to {library}, which mpi4py loads. "
+                "Leave out --mpiexec, or set MPI4PY_LIBMPI to the library that it does belong to"
+            )
+        return os.path.abspath(found)
+    # Beside the library first: its environment need not be activated.
+    folders = [str(prefix / "bin") for prefix in library.path.parents[:3]] if library.path else []
+    names = ["mpiexec.openmpi"] if library.is_open_mpi else ["mpiexec.hydra"]
+    for folder in [*folders, *os.get_exec_path()]:
+        for name in ["mpiexec", *names]:
+            if (found := shutil.which(name, path=folder)) and _matches(found, library):
+                return os.path.abspath(found)
+    raise LaunchError(
+        f"mpi4py loads {library}, but its mpiexec is neither beside it nor on PATH. "
+        f"Name it with --mpiexec. {_INSTALL}"
+    )
+
+
+def _matches(mpiexec: str, library: Library) -> bool:
+    banner = ask([mpiexec, "--version"])
+    if library.is_open_mpi:
+        return bool(re.search(rf"\((Open MPI|OpenRTE)\) {library.version[0]}\.", banner))
+    return "HYDRA" in banner or "Intel(R) MPI" in banner
+
+
+def ask(command: list[str]) -> str:
+    """What a quick query prints, or nothing if it cannot run."""
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=60,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def count_gpus() -> int:
+    """Asks the driver, which honours CUDA_VISIBLE_DEVICES and opens no context for this."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value

@@ -1,0 +1,94 @@
+"""How MPICH's mpiexec, Open MPI's mpiexec and Slurm's srun are each told to start a job."""
+
+import os
+import re
+import shutil
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from syncnorm.cli.machine import Library, ask
+
+_BINDING_OPTIONS = re.compile(r"--?(bind|map-by|cpu-|cpus-per|rankfile|rf$)|.*_binding_policy")
+_BINDING_VARIABLES = (
+    "HYDRA_BINDING",
+    "I_MPI_PIN_DOMAIN",
+    "OMPI_MCA_hwloc_base_binding_policy",
+    "PRTE_MCA_hwloc_default_binding_policy",
+)
+# These describe one host or one launch, or Open MPI passes them on by itself.
+_STAYS_HERE = re.compile(r"(OMPI|OPAL|PRTE|PMIX?|SLURM|SSH|XDG|BASH)_.*|HOSTNAME|DISPLAY|TMPDIR|(OLD)?PWD|_")
+
+
+@dataclass(frozen=True)
+class Starter:
+    """A command, up to the program that it starts."""
+
+    command: list[str]
+    # A signal that the starter would act on itself travels as one that it forwards.
+    carriers: dict[signal.Signals, signal.Signals]
+    leaves_unbound: bool
+
+    @property
+    def disguises(self) -> list[tuple[int, int]]:
+        """How the shim reads the carriers back. SIGINT has a meaning of its own, and stays."""
+        return [(carrier, meant) for meant, carrier in self.carriers.items() if carrier != signal.SIGINT]
+
+
+def mpiexec(
+    program: str,
+    library: Library,
+    ranks: int,
+    hosts: dict[str, int],
+    extra: list[str],
+    environment: Mapping[str, str],
+) -> Starter:
+    host_list = ",".join(f"{name}:{count}" for name, count in hosts.items())
+    unbound = not any(map(_BINDING_OPTIONS.match, extra)) and not any(
+        map(environment.get, _BINDING_VARIABLES)
+    )
+    if not library.is_open_mpi:
+        options = ["-hosts", host_list] if hosts else []
+        carriers = {signal.SIGUSR2: signal.SIGQUIT}
+    else:
+        # It counts physical cores as slots, pins small jobs to one core a rank, and refuses containers' root.
+        options = ["--oversubscribe"]
+        options += ["--bind-to", "none"] if unbound else []
+        options += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+        options += ["--host", host_list] if hosts else []
+        if hosts or any(map(environment.get, ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))):
+            for name in sorted(environment):
+                options += ["-x", name] if name.isidentifier() and not _STAYS_HERE.fullmatch(name) else []
+        # Given SIGINT or SIGTERM, it kills the ranks within a second: too soon to save a checkpoint.
+        carriers = {signal.SIGINT: signal.SIGALRM, signal.SIGTERM: signal.SIGABRT}
+    return Starter([program, *options, *extra, "-n", str(ranks)], carriers, unbound)
+
+
+def srun(library: Library, ranks: int, extra: list[str], environment: Mapping[str, str]) -> Starter | None:
+    """None where this Slurm cannot wire up this MPI. mpiexec can, inside any allocation."""
+    if not (program := shutil.which("srun")):
+        return None
+    options = [
+        f"--ntasks={ranks}",
+        "--export=ALL",
+        "--overlap",  # an interactive shell may be a step that holds the whole allocation
+        "--disable-status",  # forward SIGINT
+        "--kill-on-bad-exit=1",
+    ]
+    if not environment.get("SLURM_MPI_TYPE"):
+        offered = ask([program, "--mpi=list"])
+        wanted = "pmix" if library.is_open_mpi else "cray_shasta" if "cray" in str(library) else "pmi2"
+        if not re.search(rf"\b{wanted}\b", offered):
+            return None
+        options.append(f"--mpi={wanted}")
+    if ranks != slurm_tasks(environment):
+        # The allocation's shape was meant for another number of tasks.
+        options.append("--overcommit")
+    elif cpus := environment.get("SLURM_CPUS_PER_TASK"):
+        options.append(f"--cpus-per-task={cpus}")  # since 22.05, srun does not inherit it
+    return Starter([program, *options, *extra], {signal.SIGTERM: signal.SIGINT}, leaves_unbound=False)
+
+
+def slurm_tasks(environment: Mapping[str, str]) -> int | None:
+    """The number of tasks that the allocation asked for, if it did."""
+    return int(environment["SLURM_NTASKS"]) if environment.get("SLURM_NTASKS") else None

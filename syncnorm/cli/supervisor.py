@@ -1,0 +1,120 @@
+"""Watches over a running job: passes signals on, ends it when a rank fails, and leaves nothing behind."""
+
+import contextlib
+import math
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from types import FrameType
+
+import psutil
+
+from syncnorm.cli.output import write_all
+from syncnorm.cli.process import Guarded, exit_code
+from syncnorm.cli.task import reported_code
+
+_LAST_WORDS_SECONDS = 3  # after a rank fails, for the starter to end the job by itself
+_CLEANUP_SECONDS = 3  # for mpiexec to remove its files
+_CARRIER_NOTICE = re.compile(rb"^\S+: Forwarding signal \d+ to job\n", re.MULTILINE)  # names the wrong one
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        write_all(2, os.fsencode(f"syncnorm: {message}\n"))
+
+
+class Supervisor:
+    def __init__(self, job: str, carriers: dict[signal.Signals, signal.Signals], grace: float) -> None:
+        self._job = job
+        self._carriers = carriers
+        self._grace = grace
+        self._signals: list[signal.Signals] = []
+        self._stop: signal.Signals | None = None
+        self._stopped_at = math.inf
+        self._deadline = math.inf
+        self._failure: int | None = None
+
+    def run(self, command: list[str], environment: dict[str, str]) -> int:
+        """The job's exit code: that of the first rank to fail."""
+        self._catch_signals()
+        starter = Guarded(
+            command, patience=_CLEANUP_SECONDS, env=environment, stdin=_input(), stderr=subprocess.PIPE
+        )
+        assert starter.stderr
+        relay = threading.Thread(target=self._relay, args=[starter.stderr.fileno()], daemon=True)
+        relay.start()
+        while starter.poll() is None and time.monotonic() < self._deadline:
+            while self._signals:
+                self._act(starter, self._signals.pop(0))
+            time.sleep(0.02)
+        forced = starter.returncode is None
+        if forced and self._failure is None:
+            say("killing the ranks that have not stopped")
+        failure = self._failure
+        members = psutil.Process().children(recursive=True)
+        starter.end(_CLEANUP_SECONDS)
+        for member in members:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        relay.join(_CLEANUP_SECONDS)
+        if forced:  # what ranks report from here on is our own doing
+            return failure or 128 + (self._stop or signal.SIGKILL)
+        if self._failure is None and self._stop and starter.returncode:
+            return 128 + self._stop
+        return self._failure or exit_code(starter.returncode)
+
+    def _catch_signals(self) -> None:
+        def note(number: int, _: FrameType | None) -> None:
+            self._signals.append(signal.Signals(number))
+
+        for name in ("SIGINT", "SIGTERM", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGTSTP"):
+            signal.signal(getattr(signal, name), note)
+        # Under nohup, ignoring again also displaces the handler that loading UCX installs.
+        ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        signal.signal(signal.SIGHUP, signal.SIG_IGN if ignored else note)
+
+    def _act(self, starter: Guarded, number: signal.Signals) -> None:
+        now = time.monotonic()
+        if number == signal.SIGTSTP:
+            _suspend()
+        elif number in (signal.SIGUSR1, signal.SIGUSR2):
+            starter.send_signal(self._carriers.get(number, number))
+        elif number == signal.SIGQUIT:
+            self._stop, self._deadline = number, now
+        elif self._stop is None:
+            self._stop, self._stopped_at = number, now
+            self._deadline = min(self._deadline, now + self._grace)
+            passed = signal.SIGTERM if number == signal.SIGHUP else number
+            starter.send_signal(self._carriers.get(passed, passed))
+            say(f"{number.name}: the ranks have {self._grace:g} s to stop; Ctrl-C ends them now")
+        elif number == signal.SIGINT and now > self._stopped_at + 0.3:  # wrappers repeat one key press
+            self._deadline = now
+
+    def _relay(self, descriptor: int) -> None:
+        tail = b""
+        while data := os.read(descriptor, 2**16):
+            if self._failure is None and (code := reported_code(self._job, tail + data)):
+                self._failure = code
+                self._deadline = min(self._deadline, time.monotonic() + _LAST_WORDS_SECONDS)
+            tail = (tail + data)[-100:]
+            with contextlib.suppress(OSError):
+                write_all(2, _CARRIER_NOTICE.sub(b"", data))
+
+
+def _input() -> int | None:
+    """Our standard input, unless it is a terminal that belongs to the foreground."""
+    with contextlib.suppress(OSError):
+        if os.tcgetpgrp(0) != os.getpgrp():
+            return subprocess.DEVNULL
+    return None
+
+
+def _suspend() -> None:
+    members = psutil.Process().children(recursive=True)
+    for group, action in ((members, "suspend"), ([psutil.Process()], "suspend"), (members, "resume")):
+        for member in group:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                getattr(member, action)()
