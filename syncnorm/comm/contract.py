@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Message(Protocol):
-    """The memory for one allreduce, valid until its group opens the next."""
+    """The memory for one allreduce, valid until its exchange is opened again."""
 
     local: int  # where a kernel on the current stream writes this rank's doubles
     total: int  # where a kernel on the current stream finds the sums after `allreduce`
@@ -31,6 +31,7 @@ class Exchange(Protocol):
 class Group(Protocol):
     rank: int
     size: int
+    transport: str  # "mpi" or "torch"
 
     def exchange(self, name: str, phase: str, width: int) -> Exchange:
         """A new exchange of `width` doubles, made just before its first use. Does not communicate."""

@@ -1,0 +1,146 @@
+"""Ends the whole job when one rank fails, whatever threads that rank has left running."""
+
+import atexit
+import builtins
+import contextlib
+import functools
+import io
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn
+
+from syncnorm.comm.errors import UNEVEN_BATCHES
+
+GRACE = 3.0  # seconds for a failing rank's own clean-up, and for the others to print their errors
+
+_rank = 0
+_owner = 0  # the process that is the rank; a forked worker inherits the hooks and must not act on them
+_exit_code = 0
+_caught = ""
+_on_success: list[Callable[[], None]] = []
+
+
+def guard(rank: int) -> None:
+    """Makes an uncaught exception or a non-zero `sys.exit` in this process end all ranks."""
+    global _rank, _owner
+    _rank = rank
+    if _owner == os.getpid():
+        return
+    _owner = os.getpid()
+    sys.excepthook = functools.partial(_on_exception, sys.excepthook)
+    for home, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+        if hasattr(home, name):
+            setattr(home, name, _noticing(getattr(home, name)))
+
+
+def on_success(callback: Callable[[], None]) -> None:
+    """Runs `callback` at exit, unless this rank has failed. The latest comes first."""
+    _on_success.append(callback)
+    atexit.register(_at_exit, os.getpid())
+
+
+def failing() -> bool:
+    return _exit_code != 0
+
+
+def fail_at_exit(reason: str) -> None:
+    """For errors that must not end in exit code 0, even if the script catches them."""
+    global _caught
+    _caught = _caught or reason
+
+
+def say(text: str) -> None:
+    """In one write, so that the ranks' lines do not interleave. Labelled as torch.distributed labels."""
+    label = f"[rank{_rank}]: "
+    lines = (line if line.startswith(label) else label + line for line in text.splitlines())
+    with contextlib.suppress(OSError, ValueError):  # a closed stream must not save the job from its end
+        sys.stderr.write("\n".join(lines) + "\n")
+        sys.stderr.flush()
+
+
+def abort(code: int) -> NoReturn:
+    """Ends this process now, and has its launcher end the others."""
+    _after(GRACE, os._exit, code)  # over a dead link, MPI_Abort itself can hang
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    if mpi := running_mpi():
+        mpi.COMM_WORLD.Abort(code)
+    os._exit(code)
+
+
+def running_mpi() -> Any:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+def _after(seconds: float, action: Callable[[int], object], code: int) -> None:
+    timer = threading.Timer(seconds, action, [code])
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread once it is exiting
+        timer.start()
+
+
+def _fail(code: int) -> None:
+    global _exit_code
+    _exit_code = code
+    if running_mpi():
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(code)  # in place of MPI_Finalize, which would wait for the others
+    _after(GRACE, abort, code)
+
+
+def _on_exception(
+    previous: Callable[..., object], kind: type[BaseException], error: BaseException, trace: TracebackType
+) -> None:
+    if _owner != os.getpid():
+        previous(kind, error, trace)
+        return
+    _fail(130 if isinstance(error, KeyboardInterrupt) else 1)
+    with contextlib.redirect_stderr(io.StringIO()) as report:
+        previous(kind, error, trace)
+    if isinstance(error, RuntimeError) and "gloo" in str(error).lower() and "by peer" in str(error):
+        report.write(f"syncnorm: Another rank has left the job. If it shows no error: {UNEVEN_BATCHES}\n")
+    say(report.getvalue())
+
+
+class _FailingExit(SystemExit):
+    """Python has no hook for an uncaught SystemExit, but it reads `code` with no caller on the stack."""
+
+    @property  # type: ignore[override]
+    def code(self) -> Any:
+        code = self.args[0]
+        if sys._getframe().f_back is None and _owner == os.getpid() and not failing():
+            _fail((code % 256 or 1) if isinstance(code, int) else 1)
+            calls = "".join(traceback.format_tb(self.__traceback__)[:-1])
+            say(f"Traceback (most recent call last):\n{calls}SystemExit: {code}")
+        return code
+
+    @code.setter
+    def code(self, code: Any) -> None:
+        self.args = (code,)
+
+
+def _noticing(leave: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    @functools.wraps(leave)
+    def noticing_exit(code: Any = None) -> NoReturn:
+        if code in (None, 0) or threading.current_thread() is not threading.main_thread():
+            leave(code)
+        raise _FailingExit(code)
+
+    return noticing_exit
+
+
+def _at_exit(process: int) -> None:
+    if process != os.getpid() or failing():
+        return
+    while _on_success:
+        _on_success.pop()()
+    if _caught:
+        say(f"syncnorm: Exiting with code 1, because of an error that the script caught. {_caught}")
+        abort(1)
