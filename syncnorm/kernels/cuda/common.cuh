@@ -91,7 +91,7 @@ __device__ inline bool is_last_block(unsigned* ticket, unsigned blocks) {
     __shared__ bool last;
     __threadfence();
     __syncthreads();
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == 0 && threadIdx.y == 0) {
         last = atomicInc(ticket, blocks - 1) == blocks - 1;
         __threadfence();
     }

@@ -1,0 +1,92 @@
+"""Batch normalization on a GPU: two launches per direction.
+
+The code is specialised on the dtype and the layout alone. Fusions are branches that a whole launch
+takes the same way, so a model compiles a few modules and CI can compile them all.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from syncnorm.kernels.batchnorm import BACKWARD, FORWARD, Variant
+from syncnorm.kernels.cuda import geometry, runtime
+from syncnorm.kernels.record import Record
+
+OPTIONS = Record("Options", "gate parameter_dtype buffer_dtype")
+_GATES = {"none": 0, "recomputed": 1, "stored": 2}  # `enum Gate` in channels.cuh
+_MASK_HEADER = 2  # int64 words; `MaskHeader` in mask.cuh
+
+
+def source(dtype: torch.dtype, layout: geometry.Layout, *, sums: bool) -> str:
+    """The code of both directions' sums, or of both directions' outputs."""
+    lanes, columns = geometry.lanes(dtype.itemsize), layout.columns
+    files = "reduce.cuh batchnorm_sums.cu" if sums else "batchnorm_outputs.cu"
+    return runtime.source(
+        f"mask.cuh walk.cuh packets.cuh channels.cuh {files}",
+        FORWARD,
+        BACKWARD,
+        OPTIONS,
+        geometry.WALK,
+        ELEMENT=dtype,
+        COLUMNS=columns,
+        RAGGED=layout.ragged,
+        ANY_SIZE=layout.any_size,
+        LANES=lanes,
+        CHUNK=geometry.CHUNK,
+        DEPTH=geometry.DEPTH,
+        THREADS=geometry.THREADS,
+        FAN_IN=geometry.FAN_IN,
+        MOST_CELLS=geometry.STRIP * lanes if columns else geometry.THREADS // geometry.SMALLEST_TEAM + 1,
+        FORWARD_BLOCKS=geometry.resident_blocks(layout, sums=sums, forward=True),
+        BACKWARD_BLOCKS=geometry.resident_blocks(layout, sums=sums, forward=False),
+    )
+
+
+def mask_source() -> str:
+    return runtime.source("mask.cuh mask.cu")
+
+
+class Kernels:
+    """See `syncnorm.kernels.batchnorm.Kernels`. The four launches are attributes, to save a call each."""
+
+    alignment = 16
+
+    def __init__(self, variant: Variant, outer: int, channels: int, inner: int, device: torch.device) -> None:
+        self._shape, self._device = (outer, channels, inner), device
+        dtype = variant.dtype
+        lanes, multiprocessors = geometry.lanes(dtype.itemsize), runtime.multiprocessors(device)
+        codes = runtime.DTYPE_CODES
+        options = OPTIONS.pack(
+            _GATES[variant.gate], codes[variant.parameter_dtype], codes[variant.buffer_dtype]
+        )
+        partial_sums = []
+
+        def launcher(name: str, *, forward: bool, sums: bool) -> Callable[[bytes], None]:
+            plan = geometry.plan(self._shape, lanes, multiprocessors, sums=sums, forward=forward)
+            kernel = runtime.Kernel(source(dtype, plan.layout, sums=sums), name, device, ticketed=sums)
+            grid, block, constants = plan.grid, plan.block, options + plan.packed
+            if sums:
+                partial_sums.append(grid[0] * grid[1] * plan.cells)
+            return lambda call: kernel(grid, block, runtime.by_value(call + constants))
+
+        self.sum_input = launcher("sum_input", forward=True, sums=True)
+        self.normalize = launcher("normalize", forward=True, sums=False)
+        self.sum_gradient = launcher("sum_gradient", forward=False, sums=True)
+        self.propagate = launcher("propagate", forward=False, sums=False)
+        self._scratch_size = 2 + 4 * channels + 2 * max(partial_sums)  # as channels.cuh divides it
+
+    def scratch(self) -> Tensor:
+        return torch.empty(self._scratch_size, dtype=torch.float64, device=self._device)
+
+    def prepare_mask(self, mask: Tensor) -> Tensor:
+        outer, channels, inner = self._shape
+        if outer == 0:
+            return torch.zeros(_MASK_HEADER, dtype=torch.int64, device=self._device)
+        words = -(-outer * channels * inner // 64)
+        packed = torch.empty(_MASK_HEADER + words, dtype=torch.int64, device=self._device)
+        count, first = mask.sum(), mask.view(torch.uint8).argmax()
+        addresses = [tensor.data_ptr() for tensor in (packed, mask, count, first)]
+        kernel = runtime.Kernel(mask_source(), "pack_mask", self._device)
+        kernel((-(-8 * words // geometry.THREADS),), (geometry.THREADS,), *addresses, *self._shape)
+        return packed

@@ -1,0 +1,133 @@
+// The second launch of each direction: coefficients from the exchanged sums, applied to every element.
+
+// The coefficients of the channels that a thread's lanes can be in: one per column, or those of its
+// plane and perhaps the next. The block works each out once, with `compute(cell)`. Ends with a barrier.
+template <class Entry> struct Coefficients {
+    static constexpr int HELD = COLUMNS ? LANES : 1 + RAGGED;
+    Entry held[HELD];
+
+    template <class Compute> __device__ __forceinline__ explicit Coefficients(Compute compute) {
+        __shared__ Entry table[MOST_CELLS];
+        const int thread = thread_in_block();
+        if (thread < cells_in_block() + RAGGED) table[thread] = compute(first_cell() + thread);
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < HELD; ++i) held[i] = table[cell_of(0) + i];
+    }
+
+    __device__ __forceinline__ Entry at(const Place& place, int lane) const {
+        if (COLUMNS) return held[lane];
+        Entry entry = held[HELD - 1];
+        if (place.own >> lane & 1) entry = held[0];
+        return entry;
+    }
+};
+
+__device__ __forceinline__ void clear_masked(real (&values)[LANES], unsigned keep) {
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane)
+        if (!(keep >> lane & 1)) values[lane] = 0;
+}
+
+// Many threads work out a channel's coefficients. This is true in just one of them.
+__device__ inline bool keeps_books(const Geometry& g, Offset cell, i64 channel) {
+    return blockIdx.y == 0 && thread_in_block() < cells_in_block() && cell == channel * (COLUMNS ? g.inner : 1);
+}
+
+__device__ inline Affine prepare_forward(const Launch<Forward>& launch, Offset cell) {
+    const Forward& call = launch.call;
+    const i64 channel = channel_of(launch.g, cell);
+    const i64 parameters = launch.options.parameter_dtype, buffers = launch.options.buffer_dtype;
+    const double weight = call.weight ? load_as(parameters, call.weight, channel) : 1;
+    const double bias = call.bias ? load_as(parameters, call.bias, channel) : 0;
+    const Moments moments = call.total ? read_forward_sums(call, channel)
+                                       : Moments{0, load_as(buffers, call.running_mean, channel),
+                                                 load_as(buffers, call.running_var, channel)};
+    const double invstd = 1 / sqrt(moments.variance + call.eps), gain = weight * invstd;
+    const Saved saved{moments.mean, invstd, gain, bias - lost_from(moments.mean) * gain};
+
+    if (keeps_books(launch.g, cell, channel)) {
+        if (call.saved) saved.write(call, channel, moments.count);
+        if (call.total) update_running(call, buffers, channel, moments);
+        if (call.total && call.batches && channel == 0) ++*pointer<i64>(call.batches);
+    }
+    return saved.affine();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) normalize(const Launch<Forward> launch) {
+    const Forward& call = launch.call;
+    const Geometry& g = launch.g;
+    const Inputs inputs{call.x, call.residual, call.mask, 0};
+    const Coefficients<Affine> affines([&](Offset cell) { return prepare_forward(launch, cell); });
+    const bool activated = launch.options.gate != NO_GATE;
+    // Without the shuffle the compiler saves a register by converting this again for every packet.
+    const real slope = __shfl_sync(WHOLE_WARP, real(call.slope), 0);
+
+    Walk<OUTPUTS> walk(g);
+#pragma unroll 1
+    for (Distance left = g.rounds; left > 0; --left)
+        inputs.round(g, walk, [&](const Sample& sample) {
+            real y[LANES];
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane) y[lane] = affines.at(sample, lane)(sample.x[lane]);
+            if (call.residual) {
+#pragma unroll
+                for (int lane = 0; lane < LANES; ++lane) y[lane] += sample.other[lane];
+            }
+            if (call.gates) {
+                unsigned closed = 0;
+#pragma unroll
+                for (int lane = 0; lane < LANES; ++lane) closed |= unsigned(y[lane] <= 0) << lane;
+                store_bits(call.gates, sample, closed);
+            }
+            if (activated) {
+#pragma unroll
+                for (int lane = 0; lane < LANES; ++lane)
+                    if (y[lane] <= 0) y[lane] = leak(y[lane], slope);
+            }
+            if (call.mask) clear_masked(y, sample.keep);
+            store(call.y, sample, y);
+        });
+}
+
+// dx = gain·(g − level − tilt·(x − mean))
+struct Correction : Affine {
+    real level, tilt;
+};
+
+__device__ inline Correction prepare_backward(const Backward& call, i64 channel) {
+    const Saved saved = Saved::read(call, channel);
+    if (!call.total) return {saved.affine(), 0, 0};
+    const double *sums = pointer<double>(call.total), count = pointer<double>(call.saved)[4 * call.channels];
+    const double tilt = saved.invstd * saved.invstd * sums[call.channels + channel] / count;
+    return {saved.affine(), real(sums[channel] / count - lost_from(saved.mean) * tilt), real(tilt)};
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) propagate(const Launch<Backward> launch) {
+    const Backward& call = launch.call;
+    const Geometry& g = launch.g;
+    const int gate = launch.options.gate;
+    const bool needs_x = (call.total && call.dx) || gate == RECOMPUTED;
+    const Inputs inputs{call.x, call.dy, call.mask, call.gates, !needs_x};
+    const Coefficients<Correction> corrections([&](Offset cell) { return prepare_backward(call, channel_of(g, cell)); });
+    const real slope = call.slope;
+
+    Walk<OUTPUTS> walk(g);
+#pragma unroll 1
+    for (Distance left = g.rounds; left > 0; --left)
+        inputs.round(g, walk, [&](Sample& sample) {
+            gate_gradient(sample, gate, slope, [&](int lane) -> Affine { return corrections.at(sample, lane); });
+            if (call.mask) clear_masked(sample.other, sample.keep);
+            if (call.dresidual) store(call.dresidual, sample, sample.other);
+            if (!call.dx) return;
+            real dx[LANES];
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane) {
+                const Correction c = corrections.at(sample, lane);
+                if (call.total) sample.other[lane] -= fma(sample.x[lane] - c.mean, c.tilt, c.level);
+                dx[lane] = c.gain * sample.other[lane];
+            }
+            if (call.mask) clear_masked(dx, sample.keep);
+            store(call.dx, sample, dx);
+        });
+}

@@ -1,0 +1,106 @@
+// The arithmetic that is done once per channel, in float64, and the activation. The formulas and the
+// layout of the sums and the saved state are in kernels/batchnorm.py.
+
+// A kernel's one argument.
+template <class Call> struct Launch {
+    Call call;
+    Options options;
+    Geometry g;
+};
+
+enum Gate { NO_GATE, RECOMPUTED, STORED };
+
+// Keeps the top 26 significant bits.
+__device__ inline double cut(double value) {
+    return __longlong_as_double(__double_as_longlong(value) & -(i64(1) << 27));
+}
+
+// In scratch: the caller's values, then the batch counter as it was before this call, then partial sums.
+__device__ inline i64* earlier_batches(const Forward& call) {
+    return pointer<i64>(call.scratch) + 1 + 4 * call.channels;
+}
+template <class Call> __device__ inline double2* partial_sums(const Call& call) {
+    return pointer<double2>(call.scratch) + 1 + 2 * call.channels;
+}
+
+__device__ inline void write_forward_sums(const Forward& call, i64 channel, double n, double k, double2 s) {
+    double* sums = pointer<double>(call.local) + 1 + channel;
+    const double high1 = cut(n * k), high2 = cut(n * (k * k));
+    sums[0] = high1;
+    sums[call.channels] = fma(n, k, -high1) + s.x;
+    sums[2 * call.channels] = high2;
+    sums[3 * call.channels] = fma(n, k * k, -high2) + 2 * k * s.x + s.y;
+    if (channel == 0) sums[-1] = n;
+}
+
+struct Moments {
+    double count, mean, variance;
+};
+
+__device__ inline Moments read_forward_sums(const Forward& call, i64 channel) {
+    const double* sums = pointer<double>(call.total) + 1 + channel;
+    const double n = *pointer<double>(call.total), high1 = sums[0], low1 = sums[call.channels],
+                 high2 = sums[2 * call.channels], low2 = sums[3 * call.channels];
+    const double centre = call.centre ? pointer<double>(call.centre)[channel] : 0;
+    if (n == 0) return {0, 0, 0};
+    const double m = cut((high1 + low1) / n);
+    const double d1 = fma(-n, m, high1) + low1, d2 = fma(-n, m * m, high2) + low2 - 2 * m * d1;
+    const double rest = d1 / n, variance = d2 / n - rest * rest;
+    return {n, m + rest + centre, variance < 0 ? 0 : variance};
+}
+
+__device__ inline void update_running(const Forward& call, i64 dtype, i64 channel, Moments batch) {
+    if (!call.running_mean || batch.count <= 1) return;
+    const double factor = isinf(call.momentum) ? 1.0 / (*earlier_batches(call) + 1) : call.momentum;
+    if (call.unbiased) batch.variance *= batch.count / (batch.count - 1);
+    const double mean = (1 - factor) * load_as(dtype, call.running_mean, channel) + factor * batch.mean;
+    const double variance = (1 - factor) * load_as(dtype, call.running_var, channel) + factor * batch.variance;
+    if (!is_finite_as(dtype, mean) || !is_finite_as(dtype, variance)) return;
+    store_as(dtype, call.running_mean, channel, mean);
+    store_as(dtype, call.running_var, channel, variance);
+}
+
+// What rounding the mean to `real` takes from it.
+__device__ inline double lost_from(double mean) { return mean - real(mean); }
+
+// The result before the activation. Both directions use this one expression, so they agree on its sign.
+struct Affine {
+    real mean, gain, offset;
+
+    __device__ __forceinline__ real operator()(real x) const { return fma(x - mean, gain, offset); }
+};
+
+struct Saved {
+    double mean, invstd, gain, offset;
+
+    __device__ static Saved read(const Backward& call, i64 channel) {
+        const double* saved = pointer<double>(call.saved) + channel;
+        return {saved[0], saved[call.channels], saved[2 * call.channels], saved[3 * call.channels]};
+    }
+
+    __device__ void write(const Forward& call, i64 channel, double count) const {
+        double* saved = pointer<double>(call.saved) + channel;
+        saved[0] = mean, saved[call.channels] = invstd;
+        saved[2 * call.channels] = gain, saved[3 * call.channels] = offset;
+        if (channel == 0) saved[4 * call.channels] = count;
+    }
+
+    __device__ Affine affine() const { return {real(mean), real(gain), real(offset)}; }
+};
+
+// What passes a closed gate. A slope of 0 gives exactly 0, even of an infinity.
+__device__ __forceinline__ real leak(real value, real slope) { return slope == 0 ? 0 : slope * value; }
+
+// Turns dy, in `other`, into the gradient before the activation. `affine(lane)` is that lane's Affine.
+template <class AffineOf>
+__device__ __forceinline__ void gate_gradient(Sample& sample, int gate, real slope, AffineOf affine) {
+    if (gate == RECOMPUTED) {
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane)
+            if (affine(lane)(sample.x[lane]) <= 0) sample.other[lane] = leak(sample.other[lane], slope);
+    } else if (gate == STORED) {
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane)
+            if (sample.closed >> lane & 1) sample.other[lane] = leak(sample.other[lane], slope);
+    }
+}
