@@ -27,6 +27,7 @@ as s = fma(x − real(mean), real(gain), real(offset)), so that they agree on it
 Backward sums, 2C doubles: Σg and Σg·(x − mean), where g is dy after the activation and the mask.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -48,7 +49,7 @@ BACKWARD = Record(
 )
 
 # A `momentum` that asks for the cumulative average, 1/(batches + 1).
-CUMULATIVE = -1.0
+CUMULATIVE = math.inf
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Kernels(Protocol):
         """Writes the forward sums to `local`, which may be pinned host memory."""
 
     def normalize(self, call: bytes) -> None:
-        """Writes `y` and, where given, `saved` and `gates` (a bit per element, in whole int64 words).
+        """Writes `y` and, where given, `saved` and `gates` (a bit per element, and one spare int64).
 
         Statistics come from `total`, or from the running buffers where `total` is 0. With a `total`,
         `batches` (int64, optional) is incremented, and the running buffers (optional) are updated in

@@ -1,0 +1,226 @@
+"""The four batch norm kernels: the per-channel arithmetic around each walk.
+
+`syncnorm.kernels.batchnorm` gives the formulas. Each function here returns the kernel for one variant.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from syncnorm.kernels.batchnorm import BACKWARD, CUMULATIVE, FORWARD
+from syncnorm.kernels.cpu import batchnorm_steps as steps
+from syncnorm.kernels.cpu.batchnorm_steps import GAIN, MEAN, MEAN_GRADIENT, OFFSET, PROJECTION, Fusion
+from syncnorm.kernels.cpu.batchnorm_walks import (
+    fill,
+    open_table,
+    own_channels,
+    reduce,
+    reduced,
+    sweep,
+    sweep_table,
+)
+from syncnorm.kernels.cpu.mask import BITS, COUNT, FIRST
+from syncnorm.kernels.cpu.runtime import STREAMING_BYTES, helper, thread_count, thread_index, unpack
+from syncnorm.kernels.cpu.simd import ALL, Vec, absolute, first, fma, keep_bits, select, sqrt, vector
+from syncnorm.kernels.cpu.simd_memory import load, pointer, read, rounded, store
+
+Body = Callable[[Any], None]
+
+_FORWARD, _BACKWARD = FORWARD.dtype, BACKWARD.dtype
+_TOP_26_BITS = -1 << 27
+
+
+def _real(stored: type) -> type:
+    return np.float64 if stored is np.float64 else np.float32
+
+
+def _streaming_elements(stored: type) -> int:
+    return STREAMING_BYTES // np.dtype(stored).itemsize
+
+
+@helper
+def _get(address: int, call: Any, row: int, channel: int) -> Vec:
+    """A vector of channels from an array of doubles with C to a row."""
+    return load(pointer(address, np.float64), row * call.channels + channel, first(call.channels - channel))
+
+
+@helper
+def _put(address: int, call: Any, row: int, channel: int, values: Vec) -> None:
+    store(pointer(address, np.float64), row * call.channels + channel, values, first(call.channels - channel))
+
+
+def sum_input(stored: type, masked: bool) -> Body:
+    real, centred = _real(stored), stored is np.float64
+
+    def kernel(record: Any) -> None:
+        call = unpack(record, _FORWARD)
+        x, table = pointer(call.x, stored), open_table(call, 1, real)
+        count, origin = call.outer * call.inner, 0
+        if masked and count:
+            count, origin = pointer(call.mask, np.int64)[COUNT], pointer(call.mask, np.int64)[FIRST]
+        channels = own_channels(call.channels)
+        for channel in range(channels.start, min(channels.stop, call.channels)):
+            if centred:
+                table.values[channel] = pointer(call.centre, np.float64)[channel]
+            else:
+                table.values[channel] = read(x, origin + channel * call.inner) if count else 0
+        fusion = Fusion(False, False, masked, 0.0, call.mask + 8 * BITS, 0)
+        reduce(steps.add_input, (fusion, x), call, table, vector(0.0, np.float64), real)
+        n, threads, sums = float(count), thread_count(), call.local + 8
+        for channel in channels:
+            s1, s2 = reduced(call, table, channel, threads)
+            k = vector(select(0 if centred else ALL, load(table.values, channel, ALL), 0.0), np.float64)
+            high1, high2 = keep_bits(n * k, _TOP_26_BITS), keep_bits(n * (k * k), _TOP_26_BITS)
+            _put(sums, call, 0, channel, high1)
+            _put(sums, call, 1, channel, fma(n, k, 0.0 - high1) + s1)
+            _put(sums, call, 2, channel, high2)
+            _put(sums, call, 3, channel, fma(n, k * k, 0.0 - high2) + fma(k + k, s1, s2))
+        if thread_index() == 0:
+            pointer(call.local, np.float64)[0] = n
+
+    return kernel
+
+
+@helper
+def _statistics(call: Any, count: float, channel: int) -> tuple[Vec, Vec]:
+    sums, per_element = call.total + 8, 1 / max(count, 1.0)
+    high1, low1 = _get(sums, call, 0, channel), _get(sums, call, 1, channel)
+    near = keep_bits((high1 + low1) * per_element, _TOP_26_BITS)
+    d1 = fma(-count, near, high1) + low1
+    d2 = (
+        fma(-count, near * near, _get(sums, call, 2, channel))
+        + _get(sums, call, 3, channel)
+        - (near + near) * d1
+    )
+    rest = d1 * per_element
+    variance, mean = d2 * per_element - rest * rest, near + rest
+    if call.centre:
+        mean += _get(call.centre, call, 0, channel)
+    return mean, select(variance < 0.0, 0.0, variance)
+
+
+def normalize(
+    stored: type, parameter: type, buffer: type, activated: bool, residual: bool, masked: bool
+) -> Body:
+    real, streaming_elements = _real(stored), _streaming_elements(stored)
+
+    def kernel(record: Any) -> None:
+        call = unpack(record, _FORWARD)
+        table = sweep_table(call, real)
+        running_mean, running_var = pointer(call.running_mean, buffer), pointer(call.running_var, buffer)
+        count = pointer(call.total, np.float64)[0] if call.total else 0.0
+        batches, momentum = pointer(call.batches, np.int64), call.momentum
+        if momentum == CUMULATIVE:
+            momentum = 1 / (batches[0] + 1) if call.batches else 0.0
+        correction = count / (count - 1) if call.unbiased else 1.0
+        for channel in own_channels(call.channels):
+            remaining = call.channels - channel
+            lanes = first(remaining)
+            mean = variance = vector(0.0, np.float64)
+            if call.running_mean:
+                mean = vector(load(running_mean, channel, lanes), np.float64)
+                variance = vector(load(running_var, channel, lanes), np.float64)
+            if call.total:
+                new_mean, new_variance = mean * (1 - momentum), variance * (1 - momentum)
+                mean, variance = _statistics(call, count, channel)
+                if call.running_mean and count > 1:
+                    next_mean = rounded(fma(momentum, mean, new_mean), running_mean)
+                    next_variance = rounded(fma(momentum * correction, variance, new_variance), running_var)
+                    finite = lanes & (absolute(next_mean) < np.inf) & (absolute(next_variance) < np.inf)
+                    store(running_mean, channel, next_mean, finite)
+                    store(running_var, channel, next_variance, finite)
+            invstd = 1.0 / sqrt(variance + call.eps)
+            gain = invstd * load(pointer(call.weight, parameter), channel, lanes) if call.weight else invstd
+            offset = (vector(mean, real) - mean) * gain
+            if call.bias:
+                offset += load(pointer(call.bias, parameter), channel, lanes)
+            fill(table, MEAN, channel, remaining, mean)
+            fill(table, GAIN, channel, remaining, gain)
+            fill(table, OFFSET, channel, remaining, offset)
+            if call.saved:
+                _put(call.saved, call, 0, channel, mean)
+                _put(call.saved, call, 1, channel, invstd)
+                _put(call.saved, call, 2, channel, gain)
+                _put(call.saved, call, 3, channel, offset)
+        fusion = Fusion(activated, residual, masked, call.slope, call.mask + 8 * BITS, call.gates)
+        streaming = call.outer * call.channels * call.inner >= streaming_elements
+        x, added, y = pointer(call.x, stored), pointer(call.residual, stored), pointer(call.y, stored)
+        sweep(steps.write_output, (fusion, x, added, y, streaming), call, table, real)
+        if thread_index() == 0:
+            if call.saved:
+                pointer(call.saved, np.float64)[4 * call.channels] = count
+            if call.total and call.batches:
+                batches[0] += 1
+
+    return kernel
+
+
+@helper
+def _restore(call: Any, table: Any, channel: int, with_offset: bool) -> None:
+    remaining = call.channels - channel
+    fill(table, MEAN, channel, remaining, _get(call.saved, call, 0, channel))
+    fill(table, GAIN, channel, remaining, _get(call.saved, call, 2, channel))
+    if with_offset:
+        fill(table, OFFSET, channel, remaining, _get(call.saved, call, 3, channel))
+
+
+def sum_gradient(stored: type, parameter: type, activated: bool, residual: bool, masked: bool) -> Body:
+    real = _real(stored)
+
+    def kernel(record: Any) -> None:
+        call = unpack(record, _BACKWARD)
+        table = open_table(call, 1, real)
+        for channel in own_channels(call.channels):
+            _restore(call, table, channel, activated and not residual)
+        fusion = Fusion(activated, residual, masked, call.slope, call.mask + 8 * BITS, call.gates)
+        state = fusion, pointer(call.x, stored), pointer(call.dy, stored)
+        reduce(steps.add_gradient, state, call, table, vector(0.0, real), real)
+        threads = thread_count()
+        for channel in own_channels(call.channels):
+            lanes, mean = first(call.channels - channel), _get(call.saved, call, 0, channel)
+            s1, s2 = reduced(call, table, channel, threads)
+            s2 = fma(vector(mean, real) - mean, s1, s2)
+            _put(call.local, call, 0, channel, s1)
+            _put(call.local, call, 1, channel, s2)
+            if call.dweight:
+                store(
+                    pointer(call.dweight, parameter), channel, s2 * _get(call.saved, call, 1, channel), lanes
+                )
+            if call.dbias:
+                store(pointer(call.dbias, parameter), channel, s1, lanes)
+
+    return kernel
+
+
+def propagate(stored: type, activated: bool, residual: bool, masked: bool) -> Body:
+    real, streaming_elements = _real(stored), _streaming_elements(stored)
+
+    def kernel(record: Any) -> None:
+        call = unpack(record, _BACKWARD)
+        table = sweep_table(call, real)
+        per_element = 1 / max(pointer(call.saved, np.float64)[4 * call.channels], 1.0)
+        for channel in own_channels(call.channels):
+            _restore(call, table, channel, activated and not residual)
+            if call.total:
+                mean, invstd = _get(call.saved, call, 0, channel), _get(call.saved, call, 1, channel)
+                projection = _get(call.total, call, 1, channel) * -per_element * invstd * invstd
+                average = fma(
+                    projection, mean - vector(mean, real), _get(call.total, call, 0, channel) * per_element
+                )
+                fill(table, PROJECTION, channel, call.channels - channel, projection)
+                fill(table, MEAN_GRADIENT, channel, call.channels - channel, average)
+        state = (
+            Fusion(activated, residual, masked, call.slope, call.mask + 8 * BITS, call.gates),
+            pointer(call.x, stored),
+            pointer(call.dy, stored),
+            pointer(call.dx, stored),
+            pointer(call.dresidual, stored),
+            call.dx != 0,
+            (activated or masked) and call.dresidual != 0,
+            call.total == 0,
+            call.outer * call.channels * call.inner >= streaming_elements,
+        )
+        sweep(steps.write_gradient, state, call, table, real)
+
+    return kernel

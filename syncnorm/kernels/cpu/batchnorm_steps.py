@@ -1,0 +1,98 @@
+"""What the batch norm kernels do to one vector of activations."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from syncnorm.kernels.cpu.runtime import helper
+from syncnorm.kernels.cpu.simd import ALL, LANES, Vec, fma, select, vector
+from syncnorm.kernels.cpu.simd_memory import Pointer, load, load_bits, pointer, prefetch, store, stream
+
+# The table's rows. While the input is summed, MEAN holds the shift.
+MEAN, GAIN, OFFSET, MEAN_GRADIENT, PROJECTION = range(5)
+
+
+class Fusion(NamedTuple):
+    """The flags are constants in each compiled kernel, so the branches on them vanish."""
+
+    activated: bool
+    residual: bool
+    masked: bool
+    slope: float
+    mask: int
+    gates: int
+
+
+@helper
+def _kept(fusion: Fusion, at: int, lanes: int) -> int:
+    return lanes & load_bits(fusion.mask, at) if fusion.masked else lanes
+
+
+@helper
+def _damp(fusion: Fusion, closed: int, values: Vec) -> Vec:
+    # 0·inf is NaN, so ReLU is not simply a slope of 0.
+    return select(closed, select(ALL if fusion.slope != 0 else 0, values * fusion.slope, 0.0), values)
+
+
+@helper
+def _write(target: Pointer, at: int, values: Vec, lanes: int, streaming: bool) -> None:
+    if streaming and lanes == ALL:
+        stream(target, at, values)
+    else:
+        store(target, at, values, lanes)
+
+
+@helper
+def _gated(fusion: Fusion, at: int, dy: Vec, centred: Vec, row: Any) -> Vec:
+    if not fusion.activated:
+        return dy
+    closed = load_bits(fusion.gates, at) if fusion.residual else fma(centred, row[GAIN], row[OFFSET]) <= 0.0
+    return _damp(fusion, closed, dy)
+
+
+@helper
+def add_input(state: Any, at: int, lanes: int, row: Any, s1: Vec, s2: Vec, ahead: int) -> tuple[Vec, Vec]:
+    fusion, x = state
+    prefetch(x, ahead)
+    values = select(_kept(fusion, at, lanes), load(x, at, lanes), row[MEAN])
+    shifted = vector(values, np.float64) - row[MEAN]
+    return s1 + shifted, fma(shifted, shifted, s2)
+
+
+@helper
+def write_output(state: Any, at: int, lanes: int, row: Any) -> None:
+    fusion, x, residual, y, streaming = state
+    result = fma(load(x, at, lanes) - row[MEAN], row[GAIN], row[OFFSET])
+    if fusion.residual:
+        result += load(residual, at, lanes)
+    if fusion.activated:
+        closed = result <= 0.0
+        result = _damp(fusion, closed, result)
+        if fusion.residual and fusion.gates:
+            pointer(fusion.gates, np.uint16)[at // LANES] = closed
+    _write(y, at, select(_kept(fusion, at, ALL), result, 0.0), lanes, streaming)
+
+
+@helper
+def add_gradient(state: Any, at: int, lanes: int, row: Any, s1: Vec, s2: Vec, ahead: int) -> tuple[Vec, Vec]:
+    fusion, x, dy = state
+    prefetch(x, ahead)
+    prefetch(dy, ahead)
+    kept = _kept(fusion, at, lanes)
+    centred = select(kept, load(x, at, lanes) - row[MEAN], 0.0)
+    gradient = select(kept, _gated(fusion, at, load(dy, at, lanes), centred, row), 0.0)
+    return s1 + gradient, fma(gradient, centred, s2)
+
+
+@helper
+def write_gradient(state: Any, at: int, lanes: int, row: Any) -> None:
+    fusion, x, dy, dx, dresidual, wants_dx, wants_dresidual, frozen, streaming = state
+    kept = _kept(fusion, at, ALL)
+    centred = load(x, at, lanes) - row[MEAN]
+    gradient = _gated(fusion, at, load(dy, at, lanes), centred, row)
+    if wants_dresidual:
+        _write(dresidual, at, select(kept, gradient, 0.0), lanes, streaming)
+    if wants_dx:
+        if not frozen:
+            gradient = fma(centred, row[PROJECTION], gradient - row[MEAN_GRADIENT])
+        _write(dx, at, select(kept, gradient * row[GAIN], 0.0), lanes, streaming)

@@ -1,0 +1,242 @@
+"""The two ways through an (outer, C, inner) tensor that all batch norm kernels share.
+
+Each takes a `step` that handles one vector, and hands it that vector's per-channel coefficients. These
+come from a table of five rows; whichever a step leaves unused cost nothing.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from syncnorm.kernels.cpu.runtime import barrier, helper, share, thread_index
+from syncnorm.kernels.cpu.simd import ALL, LANES, Vec, add_lanes, first, lane, select, vector
+from syncnorm.kernels.cpu.simd_memory import Pointer, fence, load, pointer, store
+
+TABLE_ROWS = 5
+
+# At most 64 terms meet in one lane before they are folded into float64.
+_RUN = 64
+_TILE = 65536
+
+
+class Table(NamedTuple):
+    """Each row holds every channel's value `repeat` times over, and then starts again for one vector."""
+
+    values: Pointer
+    repeat: int
+    period: int
+    stride: int
+
+
+@helper
+def whole_vectors(count: int) -> int:
+    return (count + LANES - 1) & -LANES
+
+
+@helper
+def scratch_size(channels: int, inner: int, threads: int) -> int:
+    """Doubles for the caller's sums, then either a table and each thread's sums, or a sweep's table."""
+    row = whole_vectors(channels * (inner if inner < LANES else 1)) + LANES
+    return whole_vectors(1 + 4 * channels) + TABLE_ROWS * row + 2 * threads * whole_vectors(channels)
+
+
+@helper
+def open_table(call: Any, repeat: int, real: Any) -> Table:
+    period = call.channels * repeat
+    values = pointer(call.scratch + 8 * whole_vectors(1 + 4 * call.channels), real)
+    return Table(values, repeat, period, whole_vectors(period) + LANES)
+
+
+@helper
+def sweep_table(call: Any, real: Any) -> Table:
+    # Planes shorter than a vector are swept as if each of their elements were a channel.
+    return open_table(call, call.inner if call.inner < LANES else 1, real)
+
+
+@helper
+def own_channels(channels: int) -> range:
+    """The first channel of each vector of channels that falls to this thread."""
+    start, stop = share(whole_vectors(channels) // LANES)
+    return range(start * LANES, stop * LANES, LANES)
+
+
+@helper
+def fill(table: Table, row: int, channel: int, count: int, values: Vec) -> None:
+    """Sets a row for `count` channels, at most a vector's worth."""
+    start = row * table.stride
+    if table.repeat == 1:
+        store(table.values, start + channel, values, first(count))
+    else:
+        for index in range(min(count, LANES)):
+            place = start + (channel + index) * table.repeat
+            store(table.values, place, lane(values, index), first(table.repeat))
+    if channel == 0:
+        for index in range(start, start + LANES):
+            table.values[index + table.period] = table.values[index]
+
+
+@helper
+def _of_channel(table: Table, channel: int, real: Any) -> tuple[Vec, ...]:
+    values, stride = table.values, table.stride
+    return (
+        vector(values[channel], real),
+        vector(values[channel + stride], real),
+        vector(values[channel + 2 * stride], real),
+        vector(values[channel + 3 * stride], real),
+        vector(values[channel + 4 * stride], real),
+    )
+
+
+@helper
+def _of_columns(table: Table, column: int) -> tuple[Vec, ...]:
+    values, stride = table.values, table.stride
+    return (
+        load(values, column, ALL),
+        load(values, column + stride, ALL),
+        load(values, column + 2 * stride, ALL),
+        load(values, column + 3 * stride, ALL),
+        load(values, column + 4 * stride, ALL),
+    )
+
+
+@helper
+def _sweep_planes(step: Any, state: Any, call: Any, table: Table, at: int, stop: int, real: Any) -> None:
+    channels, inner = call.channels, call.inner
+    plane = at // inner
+    channel, end = plane % channels, (plane + 1) * inner
+    while at < stop:
+        a = _of_channel(table, channel, real)
+        last = min(end, stop) - LANES
+        while at <= last:
+            step(state, at, ALL, a)
+            at += LANES
+        channel = channel + 1 if channel + 1 < channels else 0
+        if at < min(end, stop):
+            # A vector that straddles two planes keeps every access aligned and whole.
+            b, ours = _of_channel(table, channel, real), first(end - at)
+            blended = (
+                select(ours, a[0], b[0]),
+                select(ours, a[1], b[1]),
+                select(ours, a[2], b[2]),
+                select(ours, a[3], b[3]),
+                select(ours, a[4], b[4]),
+            )
+            step(state, at, ALL if stop - at >= LANES else first(stop - at), blended)
+            at += LANES
+        end += inner
+
+
+@helper
+def _sweep_columns(step: Any, state: Any, table: Table, at: int, stop: int) -> None:
+    column, advance = at % table.period, LANES % table.period
+    while at + LANES <= stop:
+        step(state, at, ALL, _of_columns(table, column))
+        at += LANES
+        column += advance
+        if column >= table.period:
+            column -= table.period
+    if at < stop:
+        step(state, at, first(stop - at), _of_columns(table, column))
+
+
+@helper
+def sweep(step: Any, state: Any, call: Any, table: Table, real: Any) -> None:
+    """Calls `step(state, index, lanes, coefficients)` on each aligned vector, once the table is full."""
+    barrier()
+    size = call.outer * call.channels * call.inner
+    start, stop = share(whole_vectors(size) // LANES)
+    start, stop = start * LANES, stop * LANES
+    # Last tile first: the reduction just left the end of the tensor in the cache.
+    while stop > start:
+        at = max(start, stop - _TILE)
+        if call.inner >= LANES:
+            _sweep_planes(step, state, call, table, at, min(stop, size), real)
+        else:
+            _sweep_columns(step, state, table, at, min(stop, size))
+        stop = at
+    fence()
+
+
+@helper
+def _reduce_planes(
+    step: Any, state: Any, call: Any, table: Table, sums: Pointer, zero: Vec, real: Any
+) -> None:
+    outer, channels, inner = call.outer, call.channels, call.inner
+    width, image = whole_vectors(channels), channels * inner
+    # A unit is one channel's piece of a long plane, or its short planes in a few images.
+    piece = _RUN * LANES
+    pieces, images = (inner + piece - 1) // piece, max(1, min(8, 256 // inner))
+    start, stop = share((outer + images - 1) // images * channels * pieces)
+    offset, channel = start % pieces * piece, start // pieces % channels
+    row = start // pieces // channels * images
+    for _ in range(start, stop):
+        coefficients, length = _of_channel(table, channel, real), min(piece, inner - offset)
+        plane = row * image + channel * inner + offset
+        a, b = zero, zero
+        for _ in range(min(images, outer - row)):
+            at, end = plane, plane + length
+            while at + LANES <= end:
+                a, b = step(state, at, ALL, coefficients, a, b, at + 512)
+                at += LANES
+            if at < end:
+                a, b = step(state, at, (1 << (length & 15)) - 1, coefficients, a, b, at + 512)
+            plane += image
+        sums[channel] += add_lanes(vector(a, np.float64))
+        sums[width + channel] += add_lanes(vector(b, np.float64))
+        offset += piece
+        if offset >= inner:
+            offset, channel = 0, channel + 1
+            if channel == channels:
+                channel, row = 0, row + images
+
+
+@helper
+def _reduce_rows(step: Any, state: Any, call: Any, table: Table, sums: Pointer, zero: Vec) -> None:
+    channels = call.channels
+    width, block = whole_vectors(channels), max(8, min(_RUN, 2048 // channels))
+    row, stop = share(call.outer)
+    while row < stop:
+        start, end = row * channels, min(row + block, stop) * channels
+        # Blocks are read column by column, which the hardware cannot foresee; fetch the next in order.
+        ahead = end
+        for column in range(0, channels, LANES):
+            coefficients, lanes = _of_columns(table, column), first(channels - column)
+            a, b, at = zero, zero, start + column
+            while at < end:
+                a, b = step(state, at, lanes, coefficients, a, b, ahead)
+                at += channels
+                ahead += LANES
+            store(sums, column, load(sums, column, ALL) + a, ALL)
+            store(sums, width + column, load(sums, width + column, ALL) + b, ALL)
+        row += block
+
+
+@helper
+def _thread_sums(call: Any, table: Table, thread: int) -> Pointer:
+    before = whole_vectors(1 + 4 * call.channels) + TABLE_ROWS * table.stride
+    return pointer(call.scratch + 8 * (before + 2 * thread * whole_vectors(call.channels)), np.float64)
+
+
+@helper
+def reduce(step: Any, state: Any, call: Any, table: Table, zero: Vec, real: Any) -> None:
+    """Folds `a, b = step(state, index, lanes, coefficients, a, b, index to prefetch)` over each channel."""
+    sums = _thread_sums(call, table, thread_index())
+    for index in range(0, 2 * whole_vectors(call.channels), LANES):
+        store(sums, index, 0.0, ALL)
+    barrier()
+    if call.inner > 1:
+        _reduce_planes(step, state, call, table, sums, zero, real)
+    else:
+        _reduce_rows(step, state, call, table, sums, zero)
+    barrier()
+
+
+@helper
+def reduced(call: Any, table: Table, channel: int, threads: int) -> tuple[Vec, Vec]:
+    """The two sums that `reduce` found for a vector of channels."""
+    a = b = vector(0.0, np.float64)
+    for thread in range(threads):
+        sums = _thread_sums(call, table, thread)
+        a += load(sums, channel, ALL)
+        b += load(sums, whole_vectors(call.channels) + channel, ALL)
+    return a, b

@@ -1,0 +1,100 @@
+"""Compiles, caches and launches CPU kernels.
+
+A kernel is a function of one pointer to its packed record. Every thread of a team runs all of it and
+takes its own `share` of the work. The team is torch's own OpenMP pool: a second pool would fight it
+for the cores, and Numba's is neither fork-safe nor quick to compile for.
+"""
+
+import ctypes
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+import torch
+from numba import types
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, register_jitable
+
+Kernel = Callable[[bytes], None]
+
+# Fewer elements than this are not worth waking a thread for.
+ELEMENTS_PER_THREAD = 32768
+
+# Outputs past this size would only push their own input out of the cache.
+STREAMING_BYTES = 12 << 20
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+helper = register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+_openmp = ctypes.CDLL(torch._C.__file__)
+_run_on_team = _openmp.GOMP_parallel
+_run_on_team.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
+_run_on_team.restype = None
+
+
+def _from_openmp(name: str, result: Any) -> Any:
+    llvm.add_symbol(f"syncnorm_{name}", ctypes.cast(getattr(_openmp, name), ctypes.c_void_p).value)
+    return types.ExternalFunction(f"syncnorm_{name}", result())
+
+
+thread_index = _from_openmp("omp_get_thread_num", types.int32)
+thread_count = _from_openmp("omp_get_num_threads", types.int32)
+barrier = _from_openmp("GOMP_barrier", types.void)
+
+
+@intrinsic
+def unpack(_: Any, record: Any, fields: Any) -> Any:
+    """A kernel's argument as an object with the attributes of a `Record.dtype`."""
+    return fields.dtype(record, fields), lambda context, builder, _, args: builder.bitcast(
+        args[0], context.get_value_type(fields.dtype)
+    )
+
+
+@helper
+def share(count: int) -> tuple[int, int]:
+    """The start and stop of this thread's part of `count` items."""
+    index, threads = thread_index(), thread_count()
+    return count * index // threads, count * (index + 1) // threads
+
+
+@functools.cache
+def _environment() -> bytes:
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("**/*.py"))]
+    machine = numba.__version__, cpu_target.target_context.codegen().magic_tuple()
+    return hashlib.sha256(b"".join(sources) + repr(machine).encode()).digest()
+
+
+@functools.cache
+def compile_kernel(build: Callable[..., Callable[[Any], None]], *options: Any) -> Any:
+    """Compiles `build(*options)`, which may close over plain constants only."""
+    function = build(*options)
+    # Numba notices neither edits to helpers nor other ranks writing its cache. With a file name of its
+    # own for each source, processor and variant, racing ranks only replace a file with an equal one.
+    digest = hashlib.sha256(_environment() + repr(options).encode()).hexdigest()[:16]
+    function.__qualname__ = f"{build.__name__}_{digest}"
+    signature = types.void(types.voidptr)
+    try:
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    except (OSError, RuntimeError):  # nowhere to write
+        return numba.cfunc(signature, **_OPTIONS)(function)
+
+
+def launcher(compiled: Any, most_threads: int) -> Kernel:
+    """Runs a compiled kernel on torch's current number of threads, up to `most_threads`."""
+    address = compiled.address
+    run_alone = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+    if most_threads <= 1:
+        return run_alone
+
+    def run(call: bytes) -> None:
+        threads = min(most_threads, torch.get_num_threads())
+        if threads == 1:
+            run_alone(call)
+        else:
+            _run_on_team(address, call, threads, 0)
+
+    return run
