@@ -32,7 +32,9 @@ def pytest_collection_modifyitems(config, items):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("--backends").split(",")
-        metafunc.parametrize("backend", [name for name in chosen if name != "cuda" or torch.cuda.is_available()])
+        metafunc.parametrize(
+            "backend", [name for name in chosen if name != "cuda" or torch.cuda.is_available()]
+        )
 
 
 @pytest.fixture

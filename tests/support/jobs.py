@@ -12,7 +12,9 @@ import psutil
 ROOT = Path(__file__).parents[2]
 
 # SYNCNORM_TEST_MPIEXEC names another MPI's launcher; MPI4PY_LIBMPI must then name its library.
-MPIEXEC = shlex.split(os.environ.get("SYNCNORM_TEST_MPIEXEC", "")) or [str(Path(sys.executable).parent / "mpiexec")]
+MPIEXEC = shlex.split(os.environ.get("SYNCNORM_TEST_MPIEXEC", "")) or [
+    str(Path(sys.executable).parent / "mpiexec")
+]
 
 
 def run(command, *, timeout=120, env=None, cwd=ROOT):

@@ -1,0 +1,106 @@
+"""Runs one call in eager mode, and ties its two passes into autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from syncnorm import tracing
+from syncnorm.batchnorm import higher_order, passes
+from syncnorm.batchnorm.checks import Settings
+from syncnorm.batchnorm.passes import Peers
+from syncnorm.batchnorm.plan import Plan, plan_for
+from syncnorm.batchnorm.site import Site
+
+Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # running_mean, running_var, num_batches_tracked
+
+
+def prepare(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    buffers: Buffers,
+    settings: Settings,
+    site: Site | None,
+) -> tuple[Plan, Peers | None, Tensor | None, Buffers]:
+    """Checks a call, and settles whom it exchanges with, what it counts and which buffers it updates."""
+    if site is None:
+        return plan_for(x, weight, bias, residual, mask, *buffers, settings), None, mask, buffers
+    if site.idle:
+        mask = x.new_zeros(x.shape[:1] + x.shape[2:], dtype=torch.bool)
+    plan = plan_for(x, weight, bias, residual, mask, *buffers, settings)
+    recomputing = tracing.in_backward()
+    group = site.group(recomputing)
+    if recomputing or site.collected is not None:
+        buffers = None, None, None
+    return plan, None if group is None else Peers(site, group), mask, buffers
+
+
+class _BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        prepared: Any,
+    ) -> Tensor:
+        plan, peers, mask, buffers = prepared
+        y, saved, gates = passes.forward(plan, peers, x, weight, bias, residual, mask, *buffers, True)
+        ctx.save_for_backward(x, weight, mask, gates)
+        ctx.call = plan, peers, saved
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mask, gates = ctx.saved_tensors
+        plan, peers, saved = ctx.call
+        if x.shape != dy.shape or x.dtype is not dy.dtype or x.device != plan.device:
+            raise RuntimeError(
+                "the input that batch norm saved came back with another shape, dtype or device"
+            )
+        if torch.is_grad_enabled():
+            return *higher_order.backward(
+                plan, peers, dy, x, weight, mask, saved, gates, ctx.needs_input_grad
+            ), None
+        return *passes.backward(plan, peers, dy, x, mask, saved, gates, ctx.needs_input_grad), None
+
+
+# `Function.apply` first spends microseconds on torch.func, which never gets this far.
+_apply = super(torch.autograd.Function, _BatchNorm).apply  # type: ignore[misc]
+
+
+def batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    buffers: Buffers,
+    settings: Settings,
+    site: Site | None,
+) -> Tensor:
+    """`site` is given for a training call, which synchronizes and updates whatever buffers it has."""
+    if residual is not None and residual.dtype != x.dtype and torch.is_autocast_enabled(x.device.type):
+        residual = residual.to(x.dtype)
+    if tracing.is_traced(x):
+        from syncnorm.batchnorm import traced
+
+        return traced.batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
+    prepared = plan, peers, mask, buffers = prepare(x, weight, bias, residual, mask, buffers, settings, site)
+    collected = site and site.collected
+    if collected is None and torch.is_grad_enabled() and x.dtype is not torch.int8:
+        y = _apply(x, weight, bias, residual, prepared)
+    else:
+        y, saved, _ = passes.forward(
+            plan, peers, x, weight, bias, residual, mask, *buffers, collected is not None
+        )
+        if collected is not None and saved is not None:
+            collected.append(saved)
+    if site is not None and buffers[0] is not None:
+        increment_version(buffers if buffers[2] is not None else buffers[:2])  # type: ignore[arg-type]
+    return y

@@ -1,0 +1,195 @@
+"""The synchronized layers."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from syncnorm.batchnorm import naming
+from syncnorm.batchnorm.autograd import batch_norm
+from syncnorm.batchnorm.checks import Settings, slope_of
+from syncnorm.batchnorm.site import LostGroup, Site
+
+
+class SyncBatchNorm(_BatchNorm):
+    """y = activation(γ·(x − μ)/√(σ² + ε) + β + residual), for x of shape (N, C, ...).
+
+    In training, μ and σ² are taken over every element of a channel on every rank of the group. Ranks may
+    hold different numbers of elements, or none. Evaluation never communicates.
+
+    Takes the arguments of `torch.nn.SyncBatchNorm`, and:
+
+    Args:
+        process_group: None (all ranks), "node", an int k (k consecutive ranks), an mpi4py communicator
+            or a torch process group.
+        activation: None, "relu" or "leaky_relu".
+        negative_slope: the slope of "leaky_relu".
+        use_global_stats: True always uses the running statistics and never updates them. False uses
+            this rank's batch in evaluation. None follows `train()` and `eval()`.
+        unbiased_running_var: False keeps the biased variance, as Paddle and ONNX do.
+    """
+
+    _input_ranks: tuple[int, ...] | None = None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        activation: str | None = None,
+        negative_slope: float = 0.01,
+        use_global_stats: bool | None = None,
+        unbiased_running_var: bool = True,
+    ) -> None:
+        if num_features < 1:
+            raise ValueError(f"num_features must be at least 1, not {num_features}")
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype)
+        if not bias:
+            self.register_parameter("bias", None)
+        self._configure(process_group, activation, negative_slope, use_global_stats, unbiased_running_var)
+
+    def _configure(
+        self,
+        process_group: Any = None,
+        activation: str | None = None,
+        negative_slope: float = 0.01,
+        use_global_stats: bool | None = None,
+        unbiased_running_var: bool = True,
+    ) -> None:
+        """Adds all that this class has beyond torch's batch norm."""
+        slope_of(activation, negative_slope)
+        if use_global_stats and self.running_mean is None:
+            raise ValueError(
+                "use_global_stats=True needs running statistics, but track_running_stats is False"
+            )
+        self._site = Site(process_group, naming.origin(), layer=self)
+        self.activation = activation
+        self.negative_slope = negative_slope
+        self.use_global_stats = use_global_stats
+        self.unbiased_running_var = unbiased_running_var
+
+    @property
+    def process_group(self) -> Any:
+        return self._site.process_group
+
+    @process_group.setter
+    def process_group(self, process_group: Any) -> None:
+        self._site = Site(process_group, self._site.origin, self._site.name, self)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """`residual` has the input's shape. `mask` lacks its channel axis, and is False at padding."""
+        if isinstance(input, Proxy):  # torch.fx: be a leaf, as torch's own layer is
+            path = input.tracer.path_of_module(self)
+            return input.tracer.create_proxy("call_module", path, (input, residual, mask), {})
+        self._check_input_dim(input)
+        if input.shape[1] != self.num_features:
+            raise ValueError(
+                f"expected {self.num_features} channels, but the input has shape {tuple(input.shape)}"
+            )
+        site, buffers = None, (None, None, None)  # type: Any, Any
+        if self.training and not self.use_global_stats:
+            site = self._site
+            if self.track_running_stats:
+                buffers = self.running_mean, self.running_var, self.num_batches_tracked
+        elif self.use_global_stats is not False:
+            buffers = self.running_mean, self.running_var, None
+        batch_statistics = site is not None or (buffers[0] is None and not self.use_global_stats)
+        slope = slope_of(self.activation, self.negative_slope)
+        settings = Settings(batch_statistics, self.momentum, self.eps, slope, self.unbiased_running_var)
+        return batch_norm(input, self.weight, self.bias, residual, mask, buffers, settings, site)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        rank, ranks = input.dim(), self._input_ranks
+        if rank < 2 if ranks is None else rank not in ranks:
+            wanted = "at least 2D" if ranks is None else " or ".join([f"{allowed}D" for allowed in ranks])
+            raise ValueError(f"expected {wanted} input (got {rank}D input)")
+
+    def _options(self) -> dict[str, Any]:
+        """The settings that torch's layer lacks, where they differ from its behaviour."""
+        options = {
+            "activation": self.activation,
+            "negative_slope": self.negative_slope if self.activation == "leaky_relu" else None,
+            "use_global_stats": self.use_global_stats,
+            "unbiased_running_var": None if self.unbiased_running_var else False,
+        }
+        return {name: value for name, value in options.items() if value is not None}
+
+    def extra_repr(self) -> str:
+        options = self._options() | (
+            {} if self.process_group is None else {"process_group": self.process_group}
+        )
+        return ", ".join([super().extra_repr(), *(f"{name}={value!r}" for name, value in options.items())])
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        # The one method of ours that torch's converter calls before it drops these options unasked.
+        caller = self._options() and inspect.stack(0)[1].function
+        if caller == "convert_sync_batchnorm":
+            raise RuntimeError(
+                f"convert_sync_batchnorm would drop {self._options()} from a layer that is already synchronized. "
+                "Leave that call out; in Lightning, leave out sync_batchnorm=True."
+            )
+        return super().named_children()
+
+    def _replicate_for_data_parallel(self) -> Self:
+        if self.training and not self.use_global_stats:
+            raise RuntimeError("nn.DataParallel cannot synchronize batch norm. Use DistributedDataParallel.")
+        return super()._replicate_for_data_parallel()
+
+    def __getstate__(self) -> dict[str, Any]:
+        site = self._site
+        return super().__getstate__() | {"_site": (_GroupHandle(site.process_group), site.origin, site.name)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        handle, origin, name = state["_site"]
+        self._site = Site(handle.process_group, origin, name, self)
+
+
+class _GroupHandle:
+    """Copies of a layer share its group. A pickle keeps only what another process can make sense of."""
+
+    def __init__(self, process_group: Any) -> None:
+        self.process_group = process_group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        portable = isinstance(self.process_group, str | int | None)
+        return _GroupHandle, (self.process_group if portable else LostGroup(),)
+
+
+class SyncBatchNorm1d(SyncBatchNorm, nn.BatchNorm1d):
+    """`SyncBatchNorm` for (N, C) and (N, C, L)."""
+
+    _input_ranks = (2, 3)
+
+
+class SyncBatchNorm2d(SyncBatchNorm, nn.BatchNorm2d):
+    """`SyncBatchNorm` for (N, C, H, W)."""
+
+    _input_ranks = (4,)
+
+
+class SyncBatchNorm3d(SyncBatchNorm, nn.BatchNorm3d):
+    """`SyncBatchNorm` for (N, C, D, H, W)."""
+
+    _input_ranks = (5,)

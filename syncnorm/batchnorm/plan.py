@@ -1,0 +1,81 @@
+"""A checked kind of call, with its layout and kernels."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from syncnorm import kernels
+from syncnorm.batchnorm.checks import Settings, check_call
+from syncnorm.kernels.batchnorm import CUMULATIVE, Kernels, Variant
+from syncnorm.layout import Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    settings: Settings
+    variant: Variant
+    layout: Layout
+    kernels: Kernels
+    device: torch.device
+    shape: tuple[int, int, int]
+    reals: tuple[float, float, float]  # the forward record's slope, eps and momentum
+    gate_words: int
+    strided_parameters: bool
+
+
+def gate_words(x: Tensor, residual: bool, slope: float | None) -> int:
+    """The int64 words that backward needs to know where the activation closed."""
+    return x.numel() // 64 + 2 if residual and slope is not None else 0
+
+
+def plan_for(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+    batches: Tensor | None,
+    settings: Settings,
+) -> Plan:
+    # The key holds all that the checks read. It is spelled out because it is built on every call.
+    key = (
+        settings, x.shape, x.stride(), x.dtype, x.device,
+        weight is None or (weight.shape, weight.is_contiguous(), weight.dtype, weight.device),
+        bias is None or (bias.shape, bias.is_contiguous(), bias.dtype, bias.device),
+        mean is None or (mean.shape, mean.is_contiguous(), mean.dtype, mean.device, mean.requires_grad),
+        var is None or (var.shape, var.is_contiguous(), var.dtype, var.device, var.requires_grad),
+        batches is None or (batches.numel(), batches.dtype, batches.device),
+        residual is None or (residual.shape, residual.dtype, residual.device),
+        mask is None or (mask.shape, mask.dtype, mask.device),
+    )  # fmt: skip
+    plan = kernels.plans.get(key)
+    if plan is not None:
+        return plan
+    check_call(x, weight, bias, residual, mask, mean, var, batches, settings)
+    usual = torch.float64 if x.dtype == torch.float64 else torch.float32
+    parameters = [tensor for tensor in (weight, bias) if tensor is not None]
+    layout = Layout.of(x)
+    variant = Variant(
+        dtype=x.dtype,
+        parameter_dtype=parameters[0].dtype if parameters else usual,
+        buffer_dtype=usual if mean is None else mean.dtype,
+        activated=settings.slope is not None,
+        residual=residual is not None,
+        masked=mask is not None and layout.outer > 0,
+    )
+    shape = layout.outer, layout.channels, layout.inner
+    plan = Plan(
+        settings,
+        variant,
+        layout,
+        kernels.load("batchnorm", x.device).Kernels(variant, *shape, x.device),
+        x.device,
+        shape,
+        (settings.slope or 0.0, settings.eps, CUMULATIVE if settings.momentum is None else settings.momentum),
+        gate_words(x, variant.residual, settings.slope),
+        any(tensor is not None and not tensor.is_contiguous() for tensor in (weight, bias, mean, var)),
+    )
+    return kernels.remember(key, plan)

@@ -1,0 +1,84 @@
+"""A layer's identity in the job: its group, its name and its exchanges."""
+
+import itertools
+import weakref
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from syncnorm import comm
+from syncnorm.batchnorm import naming, scope
+
+_MOST_LOCAL_BLOCKS = 1024
+
+_numbers = itertools.count()
+_by_number: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
+
+
+class Site:
+    def __init__(
+        self, process_group: Any, origin: str, name: str | None = None, layer: nn.Module | None = None
+    ) -> None:
+        if not isinstance(process_group, LostGroup):
+            comm.check_group(process_group)
+        self.process_group = process_group
+        self.origin = origin  # stands in for the name of a layer that belongs to no model
+        self.name = name
+        self.number = next(_numbers)
+        # A tensor, so that one compiled graph serves every instance of a block.
+        with torch.inference_mode(False), torch.utils._python_dispatch._disable_current_modes():
+            self.key = torch.tensor(self.number, device="cpu")
+        # While `recompute_stats` runs, each call's saved state goes here and no buffer is updated.
+        self.collected: list[Tensor] | None = None
+        self.idle = False  # this rank has run out of batches, and adds nothing to the statistics
+        self._layer = None if layer is None else weakref.ref(layer)
+        self._visited: deque[scope.Span] = deque(maxlen=_MOST_LOCAL_BLOCKS)
+        self._exchanges: dict[tuple[Any, str, int], comm.Exchange] = {}
+        _by_number[self.number] = self
+
+    @staticmethod
+    def numbered(number: int) -> "Site":
+        return _by_number[number]
+
+    def group(self, recomputing: bool) -> "comm.Group | None":
+        """The ranks that share this call's statistics, or None for this rank alone."""
+        if (recomputing or scope.current.span is not None) and scope.is_local(self._visited, recomputing):
+            return None
+        if isinstance(self.process_group, LostGroup):
+            raise RuntimeError(
+                f"layer {self.label()} synchronized over a communicator or process group, which pickling "
+                "cannot keep. Set its `process_group` again, or call syncnorm.convert(model, process_group)."
+            )
+        return comm.resolve(self.process_group)
+
+    def exchange(self, group: "comm.Group", phase: str, width: int) -> "comm.Exchange":
+        exchange = self._exchanges.get((group, phase, width))
+        if exchange is None:
+            exchange = self._exchanges[group, phase, width] = group.exchange(self.label(), phase, width)
+        return exchange
+
+    def label(self) -> str:
+        layer = self._layer and self._layer()
+        if self.name is None and layer is not None:
+            naming.name_layer(layer)
+        return self.name or self.origin
+
+
+class LostGroup:
+    """Replaces a communicator in a pickle, so that a subgroup never becomes the whole job."""
+
+    def __repr__(self) -> str:
+        return "<a group lost in pickling>"
+
+
+_functional_sites: dict[Any, Site] = {}
+
+
+def functional_site(process_group: Any) -> Site:
+    # Communicators are not hashable; the site keeps its own alive, so the id stays unique.
+    key = (type(process_group), process_group if isinstance(process_group, str | int) else id(process_group))
+    if key not in _functional_sites:
+        _functional_sites[key] = Site(process_group, "functional.batch_norm")
+    return _functional_sites[key]

@@ -1,0 +1,46 @@
+"""Folds any dense layout to (outer, C, inner), the only shape that kernels know."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    outer: int
+    channels: int
+    inner: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Layout":
+        """x's own layout if it is dense, and otherwise that of `torch.empty_like(x)`."""
+        strides = torch.empty_like(x, device="meta").stride()
+        size, channels = x.numel(), x.shape[1]
+        if size == 0:
+            return cls(0, channels, 1, x.shape, strides)
+        inner = strides[1] if channels > 1 else size
+        return cls(size // (channels * inner), channels, inner, x.shape, strides)
+
+    def conform(self, tensor: Tensor, alignment: int) -> Tensor:
+        """`tensor` if a kernel can read it in this layout, or else a copy."""
+        address = tensor.data_ptr()
+        if address and not address % alignment and (tensor.stride() == self.strides or self._holds(tensor)):
+            return tensor
+        if not address and self.outer:
+            raise ValueError(f"a tensor of shape {tuple(self.shape)} has no memory: was its storage freed?")
+        return torch.empty_strided(self.shape, self.strides, dtype=tensor.dtype, device=tensor.device).copy_(
+            tensor
+        )
+
+    def _holds(self, tensor: Tensor) -> bool:
+        # The stride of an axis of length 1 says nothing about the order in memory.
+        axes = zip(self.shape, self.strides, tensor.stride(), strict=True)
+        return all(length == 1 or ours == theirs for length, ours, theirs in axes)
+
+    def fold_positions(self, positions: Tensor) -> Tensor:
+        """A tensor of this shape less the channel axis, made contiguous in (outer, inner) order."""
+        strides = self.strides[:1] + self.strides[2:]
+        return positions.permute(sorted(range(len(strides)), key=lambda axis: -strides[axis])).contiguous()

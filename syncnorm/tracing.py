@@ -1,0 +1,46 @@
+"""Tells when torch is recording or transforming a call, and so would not see what a kernel does.
+
+These are private torch functions, kept in one place.
+"""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN = Tensor.__torch_dispatch__
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_transformed() -> bool:
+    """Under torch.func, forward-mode differentiation or torch.jit.trace, which need torch's own operators."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+def is_traced(x: Tensor) -> bool:
+    """Under any tracer or transform, or on a tensor that has no plain memory of its own."""
+    return (
+        torch.compiler.is_compiling()
+        or is_transformed()
+        or x.is_meta
+        or (type(x) is not Tensor and type(x).__torch_dispatch__ is not _PLAIN)
+        or (torch._C._len_torch_dispatch_stack() > 0 and torch._C._get_dispatch_mode(_PROXY_MODE) is not None)
+    )
+
+
+def in_backward() -> bool:
+    """A forward that runs now is activation checkpointing's second run of it."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int:
+    """What `next_node_number` was when forward made the node that backward is in, or -1."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
