@@ -1,0 +1,88 @@
+"""Convolution and linear layers that binarize their weights on the way in."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from syncnorm.binary import state
+from syncnorm.binary.quantize import exported_weight, mixed_weight
+
+
+class BinaryLayer(nn.Module):
+    """What the binary layers add to torch's.
+
+    A filter is one output channel's weights W, and its binary form is Q = mean|W|·sign(W). Of F filters,
+    ⌊(1 − ratio)·F⌋ stay real. Each training forward draws them with probability ∝ ‖W − Q‖₁/‖W‖₁;
+    evaluation takes those with the largest such error. Gradients reach W unchanged.
+    """
+
+    weight: Tensor
+
+    def __init__(self, *args: Any, ratio: float = 1.0, **kwargs: Any) -> None:
+        encoded = state.encode_ratio(ratio)
+        super().__init__(*args, **kwargs)
+        self._reset_draws(encoded, seed=0)
+
+    def _reset_draws(self, ratio: int, seed: int, step: int = 0) -> None:
+        self._draws = state.create(ratio, seed, step)
+        self._ratio = ratio  # for exporters, which cannot read a tensor's values
+
+    @property
+    def ratio(self) -> float:
+        """The fraction of filters that are binary."""
+        return self._ratio / state.WHOLE
+
+    @ratio.setter
+    def ratio(self, ratio: float) -> None:
+        self._ratio = state.encode_ratio(ratio)
+        self._draws[state.RATIO].numpy()[...] = self._ratio  # a pending backward must see no new version
+
+    def _mixed_weight(self) -> Tensor:
+        if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+            return mixed_weight(self.weight, self._draws, self.training)
+        if self.training and 0 < self._ratio < state.WHOLE:
+            raise RuntimeError("a binary layer's random draws cannot be exported; call model.eval() first")
+        return exported_weight(self.weight, state.count_kept(self._ratio, int(self.weight.shape[0])))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, ratio={self.ratio}"
+
+    def get_extra_state(self) -> Tensor:
+        return state.save(self._draws)
+
+    def set_extra_state(self, saved: object) -> None:
+        self._reset_draws(*state.parse(saved))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # A float checkpoint has weights only: the layer keeps its ratio and draws.
+        state.parse(state_dict.setdefault(prefix + "_extra_state", self.get_extra_state()))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        # A copy counts its own draws, even where torch.multiprocessing sent it in shared memory.
+        super().__setstate__(attributes)
+        self._reset_draws(*self._draws.tolist()[: state.IDENTITY])
+
+
+class BinaryConv2d(BinaryLayer, nn.Conv2d):
+    """`torch.nn.Conv2d` with the fraction `ratio` (keyword-only, default 1) of its filters binary."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self._mixed_weight(), self.bias)
+
+
+class BinaryLinear(BinaryLayer, nn.Linear):
+    """`torch.nn.Linear` with the fraction `ratio` (keyword-only, default 1) of its rows binary."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self._mixed_weight(), self.bias)
+
+
+def binary_layers(model: nn.Module) -> dict[str, BinaryLayer]:
+    """The model's binary layers by name. Having none is an error."""
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, BinaryLayer)}
+    if not layers:
+        raise ValueError("the model has no binary layers; call syncnorm.binary.convert(model) first")
+    return layers

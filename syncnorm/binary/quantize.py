@@ -1,0 +1,106 @@
+"""From real weights to the mix of real and binary filters, with a straight-through gradient."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from syncnorm import kernels
+from syncnorm.binary import replay
+from syncnorm.binary.state import Draw, next_draw
+from syncnorm.kernels.binary import QUANTIZE
+
+_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel can read this tensor through its address."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def mixed_weight(weight: Tensor, state: Tensor, training: bool) -> Tensor:
+    """The weights that one forward uses, already in autocast's dtype so that no cast follows."""
+    if torch.compiler.is_compiling():
+        return _operator(weight, state, training, replay.new_site(), _result_dtype(weight))
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        real = weight.detach()
+        return _operator(real, state, training, 0, weight.dtype) + (weight - real)
+    if not is_plain(weight) or torch._C._len_torch_dispatch_stack():
+        return _operator(weight, state, training, 0, None)
+    draw = next_draw(state, len(weight), training)
+    if draw.kept == len(weight):
+        return weight
+    if weight.requires_grad and torch.is_grad_enabled():
+        return _StraightThrough.apply(weight, draw)
+    return quantize(weight, draw, _result_dtype(weight))
+
+
+def quantize(weight: Tensor, draw: Draw, dtype: torch.dtype) -> Tensor:
+    if weight.dtype not in _DTYPES:
+        raise TypeError(
+            f"binary layers take float16, bfloat16, float32 or float64 weights, not {weight.dtype}"
+        )
+    weight = _by_filter(weight)
+    result = torch.empty_like(weight, dtype=dtype)
+    if not weight.numel():
+        return result
+    if weight.untyped_storage().nbytes() < (weight.storage_offset() + weight.numel()) * weight.itemsize:
+        raise RuntimeError("the weight's memory has been freed; gather sharded parameters before using them")
+    filters, size, device = weight.shape[0], math.prod(weight.shape[1:]), weight.device
+    key = ("binary", weight.dtype, dtype, filters, size, device)
+    plan = kernels.plans.get(key) or kernels.remember(key, kernels.load("binary", device).Kernels(*key[1:]))
+    keys = weight.new_empty(filters + 1, dtype=torch.int64) if 0 < draw.kept < filters else None
+    addresses = weight.data_ptr(), result.data_ptr(), 0 if keys is None else keys.data_ptr()
+    plan.quantize(QUANTIZE.pack(filters, size, *addresses, *draw, (1 << filters.bit_length()) - 1))
+    return result
+
+
+def exported_weight(weight: Tensor, kept: int) -> Tensor:
+    """Evaluation's weights from stock operators, for a graph that must run without syncnorm."""
+    rows = weight.detach().flatten(1)
+    magnitudes = rows.abs().double()
+    scale = magnitudes.mean(1, keepdim=True)
+    rounded = scale.to(weight.dtype)
+    mixed = torch.where(rows < 0, -rounded, rounded)
+    if kept:
+        error = (magnitudes - scale).abs().mean(1, keepdim=True) / torch.where(scale > 0, scale, 1)
+        chosen = error.topk(kept, dim=0).indices.expand(-1, rows.shape[1])
+        mixed = mixed.scatter(0, chosen, rows.gather(0, chosen))
+    return mixed.reshape(weight.shape) + (weight - weight.detach())
+
+
+def _by_filter(weight: Tensor) -> Tensor:
+    """The weights with each filter in one dense run."""
+    return weight if weight.is_contiguous(memory_format=torch.channels_last) else weight.contiguous()
+
+
+def _result_dtype(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    if weight.dtype == torch.float32 and kind in kernels.BACKENDS and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return weight.dtype
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, draw: Draw) -> Tensor:
+        return quantize(weight, draw, _result_dtype(weight))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient, None
+
+
+# The same for tracers. It hides its write to `state`, because checkpointing refuses a declared one.
+@torch.library.custom_op("syncnorm::binary_weight", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _operator(weight: Tensor, state: Tensor, training: bool, site: int, dtype: torch.dtype | None) -> Tensor:
+    return quantize(weight, next_draw(state, len(weight), training, site), dtype or weight.dtype)
+
+
+@_operator.register_fake
+def _(weight: Tensor, state: Tensor, training: bool, site: int, dtype: torch.dtype | None) -> Tensor:
+    return torch.empty_like(_by_filter(weight), dtype=dtype)
+
+
+_operator.register_autograd(lambda ctx, gradient: (gradient, None, None, None, None))
