@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from syncnorm.cli.doctor import doctor
 from syncnorm.cli.launch import launch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -25,3 +26,4 @@ def _options(
 
 # Whatever follows the script belongs to the script, however much it looks like our options.
 app.command(no_args_is_help=True, context_settings={"allow_interspersed_args": False})(launch)
+app.command()(doctor)

@@ -142,7 +142,7 @@ def _check_script(name: str) -> None:
         raise LaunchError(
             f"leave out {name}: the launcher runs scripts with its own Python, {sys.executable}"
         )
-    if not os.path.exists(name):
+    if not os.path.isfile(name):
         raise LaunchError(f"there is no script {name!r} in {os.getcwd()}. For a module, add -m")
 
 

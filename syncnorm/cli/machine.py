@@ -50,7 +50,7 @@ def find_mpiexec(library: Library, chosen: str | None = None) -> str:
     if chosen:
         if not (found := shutil.which(chosen)):
             raise LaunchError(f"--mpiexec: {chosen} is not a program")
-        if not _matches(found, library):
+        if not belongs_to(found, library):
             raise LaunchError(
                 f"{found} does not belong to {library}, which mpi4py loads. "
                 "Leave out --mpiexec, or set MPI4PY_LIBMPI to the library that it does belong to"
@@ -61,7 +61,7 @@ def find_mpiexec(library: Library, chosen: str | None = None) -> str:
     names = ["mpiexec.openmpi"] if library.is_open_mpi else ["mpiexec.hydra"]
     for folder in [*folders, *os.get_exec_path()]:
         for name in ["mpiexec", *names]:
-            if (found := shutil.which(name, path=folder)) and _matches(found, library):
+            if (found := shutil.which(name, path=folder)) and belongs_to(found, library):
                 return os.path.abspath(found)
     raise LaunchError(
         f"mpi4py loads {library}, but its mpiexec is neither beside it nor on PATH. "
@@ -69,7 +69,7 @@ def find_mpiexec(library: Library, chosen: str | None = None) -> str:
     )
 
 
-def _matches(mpiexec: str, library: Library) -> bool:
+def belongs_to(mpiexec: str, library: Library) -> bool:
     banner = ask([mpiexec, "--version"])
     if library.is_open_mpi:
         return bool(re.search(rf"\((Open MPI|OpenRTE)\) {library.version[0]}\.", banner))

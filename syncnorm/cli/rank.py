@@ -31,6 +31,7 @@ def run(task: Task, launch: Launch) -> int:
     """Runs the program to its end. Returns its code, or minus the signal that ended it."""
     pending = _catch_signals(dict(task.disguises))
     _divide_cores(task, launch)
+    _keep_freed_memory()
     log = _open_log(task.log_folder, launch.rank) if task.log_folder else None
     label = f"[{launch.rank:{len(str(launch.size - 1))}}] ".encode() if task.label else b""
     parent = os.getppid()
@@ -111,6 +112,13 @@ def _divide_cores(task: Task, launch: Launch) -> None:
         os.sched_setaffinity(0, mine)
     if not placement.user_set_threads():
         os.environ["OMP_NUM_THREADS"] = str(placement.thread_count(share, placement.threads_per_core()))
+
+
+def _keep_freed_memory() -> None:
+    """On a CPU, glibc unmaps each freed activation, and the next step faults its pages back in."""
+    user_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if not user_tuned and not os.path.exists("/dev/nvidiactl"):
+        os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**34))
 
 
 def pinned_cores(cores: list[int], local_rank: int, local_size: int) -> list[int]:

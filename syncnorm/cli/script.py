@@ -7,6 +7,8 @@ import os
 import runpy
 import signal
 import sys
+from pathlib import Path
+from types import ModuleType
 
 
 def main() -> None:
@@ -20,7 +22,10 @@ def main() -> None:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
             sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
-            runpy.run_path(os.path.abspath(name), run_name="__main__")
+            # Not runpy.run_path: that takes __main__ away again, while threads may still pickle from it.
+            script = sys.modules["__main__"] = ModuleType("__main__")
+            script.__file__ = os.path.abspath(name)
+            exec(compile(Path(name).read_bytes(), script.__file__, "exec"), vars(script))
     except BaseException as error:
         if (code := _exit_code(error)) and os.getpid() == rank_process:
             os.write(shim, bytes([code]))
