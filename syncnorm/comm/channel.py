@@ -8,7 +8,7 @@ first sends that much, header included, and follows in full once the header has 
 
 import hashlib
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from syncnorm.comm.errors import JobError
 
@@ -63,13 +63,21 @@ class Channel(Generic[Link]):
         self.count, self.waiting = 1, Stop(place)
         try:
             self.link = make_link()
+        except BaseException as error:
+            self.close(f"This group is unusable: connecting it was cut short by {error!r}.")
+            raise
         finally:
             self.waiting = None
+
+    def usable(self) -> Self:
+        if self.failure is not None:
+            raise type(self.failure)(*self.failure.args)
+        return self
 
     def enter(self, stop: Stop) -> int:
         """The length that every rank sends next, wherever it is. The caller clears `waiting` afterwards."""
         if self.failure is not None:
-            raise type(self.failure)(*self.failure.args)
+            self.usable()
         if self.waiting is not None:
             raise JobError(
                 f"Two threads are in one group at once, in {self.waiting.place} and in {stop.place}. "
@@ -90,6 +98,9 @@ class Channel(Generic[Link]):
         if length > previous.next_length or previous.padded >= PATIENCE:
             previous.next_length, previous.padded = length, 0
         return predicted
+
+    def close(self, reason: str) -> None:
+        self.failure = self.failure or JobError(reason)
 
     def progress(self) -> tuple[int, Stop | None]:
         """The number of the latest exchange that this rank has reached, and its stop if it is still there."""

@@ -1,11 +1,13 @@
 """Messages that are added on the device, by NCCL. The host never waits, so the device checks the header."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from syncnorm.comm import shutdown
 from syncnorm.comm.channel import HEADER, Channel, Stop
 
 DeviceLink = Callable[[Tensor], object]  # adds in place, in the order of the current stream
@@ -57,6 +59,12 @@ class DeviceChannel(Channel[DeviceLink]):
 
     def publish(self) -> None:
         self._mirror.copy_(self._state, non_blocking=True)
+
+    def close(self, reason: str) -> None:
+        """Waits for the device's last verdict. If it is bad, the watchdog ends the job meanwhile."""
+        while (self.progress()[1] or self.late_mismatch()) and not shutdown.failing():
+            time.sleep(0.01)
+        super().close(reason)
 
     def progress(self) -> tuple[int, Stop | None]:
         completed = self._seen[_COMPLETED]

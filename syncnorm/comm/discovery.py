@@ -1,5 +1,6 @@
 """Finds the job that this process belongs to. Processes that cannot see each other are an error."""
 
+import functools
 import multiprocessing
 import os
 import weakref
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from syncnorm.comm import mpi
+from syncnorm.comm import mpi, mpi_library, shutdown
 from syncnorm.comm.distributed import TorchJob
 from syncnorm.comm.environment import detect_launch, is_worker
 from syncnorm.comm.errors import RUN_ALONE, JobError
@@ -35,6 +36,14 @@ def in_worker() -> bool:
     return _forked_from_rank or (is_worker() and not dist.is_initialized())
 
 
+@functools.cache
+def guard_early() -> None:
+    """A rank that fails before its first forward would leave the others waiting for it in MPI_Init."""
+    launch = detect_launch()
+    if launch.uses_mpi and not is_worker():
+        shutdown.guard(launch.rank)
+
+
 def _refuse_worker() -> None:
     if in_worker():
         raise JobError(
@@ -46,9 +55,9 @@ def _refuse_worker() -> None:
 def mpi_job(comm: Any = None) -> mpi.MpiJob:
     """All MPI ranks. A communicator that comes first makes a job of its own: the rest may never join."""
     _refuse_worker()
-    if comm is None or None in _mpi_jobs or comm.size == mpi.load().COMM_WORLD.size:
+    if comm is None or None in _mpi_jobs or comm.size == mpi_library.load().COMM_WORLD.size:
         comm = None
-    key = None if comm is None else mpi.world_ranks(comm)
+    key = None if comm is None else mpi_library.world_ranks(comm)
     if key not in _mpi_jobs:
         _mpi_jobs[key] = mpi.MpiJob(comm)
     return _mpi_jobs[key]
@@ -93,7 +102,7 @@ def automatic_transport() -> str | None:
         return "torch" if started_by_rank or spans_srun else "mpi"
     if torch_size > 1 or launch.size > 1:
         return "torch"
-    if mpi.started_size() > 1:
+    if mpi_library.started_size() > 1:
         return "mpi"  # under a launcher that we do not know
     return "torch" if _had_peers and not torch_size else None
 

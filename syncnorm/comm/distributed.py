@@ -5,13 +5,11 @@ collectives. They are built straight on the store, because `new_group` must be c
 order, and a layer meets its group only when it first runs.
 """
 
-import contextlib
 import itertools
 import os
 import socket
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from syncnorm.comm import shutdown, watchdog
+from syncnorm.comm.board import Board
 from syncnorm.comm.device import DeviceLink
 from syncnorm.comm.environment import claim_rank, detect_launch
 from syncnorm.comm.errors import UNEVEN_BATCHES, JobError, name_ranks
@@ -31,11 +30,6 @@ _generations = itertools.count()
 def fresh_prefix() -> str:
     """For keys in a store. torchrun's outlives both a restart of the ranks and destroy_process_group."""
     return f"syncnorm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_generations)}"
-
-
-def patience() -> timedelta:
-    """Longer than the watchdog's, which has more to say."""
-    return timedelta(seconds=watchdog.timeout + 60)
 
 
 class TorchJob(Job):
@@ -54,10 +48,9 @@ class TorchJob(Job):
         self._prefix = fresh_prefix()
         self._backends: dict[str, Any] = {}
         self._node: tuple[int, ...] = ()
-        self._board: dist.Store | None = None
-        self._posted = Status()
-        self._reports: dict[int, Status] = {}
-        self._finalizer = weakref.finalize(dist.group.WORLD, self.close)
+        connection = self._store("board").clone()  # one that the script's own calls cannot block
+        self.board = Board(lambda: connection, self.rank, self.ranks)
+        self._finalizer = weakref.finalize(dist.group.WORLD, self._close_if_ours, os.getpid())
         self._finalizer.atexit = False
         watchdog.watch(self)
 
@@ -74,11 +67,11 @@ class TorchJob(Job):
         place = self._store(key), members.index(self.rank), len(members)
         if nccl:
             options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-            options._timeout = patience()
+            options._timeout = watchdog.patience()
             options.global_ranks_in_group = list(members)
             self._backends[key] = dist.ProcessGroupNCCL(*place, options)
         else:
-            self._backends[key] = dist.ProcessGroupGloo(*place, patience())
+            self._backends[key] = dist.ProcessGroupGloo(*place, watchdog.patience())
 
         def add(tensor: torch.Tensor) -> None:
             try:
@@ -110,39 +103,40 @@ class TorchJob(Job):
             store.set(str(self.rank), mine)  # type: ignore[arg-type]
             keys = [str(rank) for rank in self.ranks]
             with watchdog.waiting("waiting for all ranks to name their nodes"):
-                store.wait(keys, patience())
+                store.wait(keys, watchdog.patience())
             self._node = tuple(rank for rank, name in enumerate(store.multi_get(keys)) if name == mine)
         return self._node
 
-    def post(self, status: Status) -> None:
-        self._posted = status
-        with contextlib.suppress(dist.DistError):
-            if self._board is None and self.is_current():
-                self._board = self._store("board").clone()  # a connection that no other thread can block
-            if self._board is not None:
-                self._board.set(str(self.rank), status.encode().decode())
-
-    def read(self) -> dict[int, Status]:
-        if self._board is None or self._posted.state == "finished":
-            return {}
-        with contextlib.suppress(dist.DistError):
-            for rank in self.ranks:
-                if rank in self._reports or self._board.check([str(rank)]):
-                    self._reports[rank] = Status.decode(self._board.get(str(rank)))
-        return self._reports
+    def reports(self) -> dict[int, Status]:
+        # Without torchrun, the store lives in rank 0 and ends with it.
+        return self.board.reports | ({0: Status("finished", "finished")} if self.board.lost else {})
 
     def leave(self) -> None:
-        self.close()
+        self._finalizer.detach()
+        self._close_channels()
+        # Tearing NCCL down waits for every CUDA graph that uses it, and the process is ending anyway.
+        if not self._nccl:
+            self._backends.clear()
 
     def close(self) -> None:
         """Lets go of the store and the sockets, so that torch.distributed can be started again."""
-        watchdog.unwatch(self)
         self._finalizer.detach()
-        for channel in self.channels.values():
-            channel.failure = JobError("This layer's group ended with torch.distributed's process group.")
+        self._close_channels()
         while self._backends:
             self._backends.popitem()[1].shutdown()
-        self._board = None
+
+    def _close_if_ours(self, process: int) -> None:
+        if process == os.getpid():
+            self.close()
+
+    def _close_channels(self) -> None:
+        for channel in self.channels.values():
+            channel.close("This layer's group ended with torch.distributed's process group.")
+        watchdog.unwatch(self)
+        # Gloo's peers notice closed sockets. Posting as well would log an error if rank 0 has gone first.
+        tell = (self._nccl or detect_launch().launcher == "torchrun") and not shutdown.failing()
+        counts = {key: channel.count for key, channel in self.channels.items()}
+        self.board.close(Status("finished", "finished", counts) if tell else None)
 
 
 class GlooLink:

@@ -1,6 +1,7 @@
 """The group and the exchange that layers hold, for every transport."""
 
 import itertools
+import threading
 from typing import TYPE_CHECKING
 
 import torch
@@ -28,6 +29,8 @@ class RankGroup:
     def exchange(self, name: str, phase: str, width: int) -> "GroupExchange":
         if width < 1:
             raise ValueError(f"an exchange needs at least one double, not {width}")
+        if not threading.current_thread().daemon:  # autograd's own threads count as daemons
+            self.job.thread = threading.current_thread()
         return GroupExchange(self, Stop(f"the {phase} of {name}", HEADER + width, next(self._serials)))
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from syncnorm.comm import discovery
 from syncnorm.comm.contract import Group
 from syncnorm.comm.job import Job
-from syncnorm.comm.mpi import world_ranks
+from syncnorm.comm.mpi_library import world_ranks
 
 _torch_state = dist.distributed_c10d._world
 
@@ -29,6 +29,7 @@ def _is_communicator(spec: object) -> bool:
 
 def check_group(spec: Any) -> None:
     """Refuses a `process_group=` value that can name no group. Starts nothing and does not communicate."""
+    discovery.guard_early()
     if spec is None or isinstance(spec, dist.ProcessGroup):
         return
     if _is_communicator(spec):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from syncnorm.comm import shutdown
 from syncnorm.comm.channel import HEADER, Channel, Stop
-from syncnorm.comm.errors import DivergenceError, JobError, explain_divergence
+from syncnorm.comm.errors import DivergenceError, explain_divergence
 
 _PLACE_BYTES = 240
 _read_header = struct.Struct(f"{HEADER * 8}sd").unpack_from
@@ -50,9 +50,7 @@ class HostMessage:
             if header != self._expected:
                 self._diverge()
         except BaseException as error:
-            channel.failure = channel.failure or JobError(
-                f"This group is unusable: {stop.place} was cut short by {error!r}."
-            )
+            channel.close(f"This group is unusable: {stop.place} was cut short by {error!r}.")
             raise
         finally:
             channel.waiting = None
@@ -100,7 +98,7 @@ class StagedMessage(HostMessage):
     """
 
     def __init__(self, channel: Channel[HostLink], stop: Stop, stream: torch.cuda.Stream) -> None:
-        super().__init__(channel, stop, pinned=True)
+        super().__init__(channel, stop, pinned=stream.device.type == "cuda")
         self._stream, self._pinned_total = stream, self.total_values
         with torch.inference_mode(False):
             self.total_values = torch.empty_like(self._pinned_total, device=stream.device)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from syncnorm.comm.board import Board
 from syncnorm.comm.channel import Channel
 from syncnorm.comm.device import DeviceChannel, DeviceLink
 from syncnorm.comm.exchange import RankGroup
@@ -18,10 +19,11 @@ class Job(ABC):
     """Ranks that can reach each other. Beside their channels they share a board, for the watchdogs."""
 
     transport: str
+    board: Board
 
     def __init__(self, rank: int, ranks: Sequence[int]) -> None:
         self.rank, self.ranks = rank, tuple(ranks)
-        self.thread = threading.current_thread()
+        self.thread = threading.main_thread()  # the one that trains
         self.channels: dict[str, Channel] = {}
         self._groups: dict[tuple[int, ...], RankGroup] = {}
 
@@ -37,14 +39,14 @@ class Job(ABC):
         if key not in self.channels:
             channel = self.channels[key] = Channel(key, members, self.rank)
             channel.connect(lambda: self.host_link(key, members), place)
-        return self.channels[key]
+        return self.channels[key].usable()
 
     def device_channel(self, members: tuple[int, ...], place: str, device: torch.device) -> DeviceChannel:
         key = _key("device", members)
         if key not in self.channels:
             self.channels[key] = DeviceChannel(key, members, self.rank, device)
             self.channels[key].connect(lambda: self.device_link(key, members), place)
-        channel = self.channels[key]
+        channel = self.channels[key].usable()
         assert isinstance(channel, DeviceChannel)
         if channel.device != device:
             raise ValueError(
@@ -52,6 +54,10 @@ class Job(ABC):
                 'NCCL serves one GPU for each rank; transport="mpi" serves any number.'
             )
         return channel
+
+    def reports(self) -> dict[int, Status]:
+        """What this rank has heard from the others."""
+        return self.board.reports
 
     def adds_on(self, device: torch.device) -> bool:
         """Whether sums stay on `device`, as opposed to passing through the host."""
@@ -67,14 +73,6 @@ class Job(ABC):
     @abstractmethod
     def node(self) -> tuple[int, ...]:
         """The ranks on this machine. May be collective over the job."""
-
-    @abstractmethod
-    def post(self, status: Status) -> None:
-        """Puts this rank's status on the board, without waiting for any other rank."""
-
-    @abstractmethod
-    def read(self) -> dict[int, Status]:
-        """The latest status of each rank that has posted one, or nothing if another rank does the judging."""
 
     @abstractmethod
     def leave(self) -> None:

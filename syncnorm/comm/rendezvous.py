@@ -1,16 +1,15 @@
-"""Opens torch.distributed's store under an MPI launcher, on a free port of one address."""
+"""Opens a store for ranks that MPI started, on a free port of one address."""
 
 import ipaddress
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
 from typing import Any
 
 import psutil
 import torch.distributed as dist
 
-from syncnorm.comm.errors import JobError
+from syncnorm.comm import watchdog
 
 LOOPBACK = "127.0.0.1"
 
@@ -39,10 +38,7 @@ def choose_address(nodes: Sequence[Mapping[str, str]], preferred: Sequence[str] 
     names = dict(zip(first, nodes[0].values(), strict=True))
     usable = [address for address in first if not address.is_loopback and address.ip not in taken]
     if not usable:
-        raise JobError(
-            "Rank 0's machine has no IPv4 address that the others could reach. Call "
-            "torch.distributed.init_process_group yourself, before syncnorm.init()."
-        )
+        return socket.gethostname()
 
     def merit(address: ipaddress.IPv4Interface) -> tuple[bool, bool, int]:
         neighbours = sum(any(other.ip in address.network for other in node) for node in others)
@@ -65,20 +61,29 @@ def _interface_towards(host: str) -> str:
     return next(name for address, name in interfaces().items() if address.startswith(f"{source}/"))
 
 
-def open_store(comm: Any, local_rank: int, timeout: timedelta) -> dist.Store:
-    """Collective over `comm`."""
-    nodes = [node for node in comm.allgather(interfaces() if local_rank == 0 else None) if node is not None]
-    host, port, descriptor = "", 0, None
-    if comm.rank == 0:
-        host = choose_address(nodes, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-        # Left to itself, TCPStore listens on every address.
-        listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
-        port, descriptor = listener.getsockname()[1], listener.detach()
-    host, port = comm.bcast((host, port))
-    if len(nodes) == 1:
-        stay_on_loopback()
-    elif "GLOO_SOCKET_IFNAME" not in os.environ:
-        os.environ["GLOO_SOCKET_IFNAME"] = _interface_towards(host)
-    return dist.TCPStore(
-        host, port, comm.size, comm.rank == 0, timeout, wait_for_workers=False, master_listen_fd=descriptor
-    )
+class Rendezvous:
+    """A store that the first rank of `comm` serves. Making it is collective, and connecting is not."""
+
+    def __init__(self, comm: Any, local_rank: int) -> None:
+        nodes = [node for node in comm.allgather(None if local_rank else interfaces()) if node is not None]
+        self._one_machine = len(nodes) == 1
+        host, port = "", 0
+        if comm.rank == 0:
+            host = choose_address(nodes, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+            # Left to itself, TCPStore listens on every address.
+            listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+            port = listener.getsockname()[1]
+            self._server = dist.TCPStore(
+                host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            )
+        self._host, self._port = comm.bcast((host, port))
+
+    def connect(self) -> dist.Store:
+        return dist.TCPStore(self._host, self._port, timeout=watchdog.patience())
+
+    def steer_backends(self) -> None:
+        """Gloo otherwise offers its peers whatever the host name resolves to."""
+        if self._one_machine:
+            stay_on_loopback()
+        elif "GLOO_SOCKET_IFNAME" not in os.environ:
+            os.environ["GLOO_SOCKET_IFNAME"] = _interface_towards(self._host)

@@ -8,14 +8,17 @@ import io
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
+from syncnorm.comm.environment import detect_launch
 from syncnorm.comm.errors import UNEVEN_BATCHES
 
 GRACE = 3.0  # seconds for a failing rank's own clean-up, and for the others to print their errors
+_DRAIN = 0.5  # mpiexec drops output that it has not forwarded when a rank aborts
 
 _rank = 0
 _owner = 0  # the process that is the rank; a forked worker inherits the hooks and must not act on them
@@ -31,6 +34,7 @@ def guard(rank: int) -> None:
     if _owner == os.getpid():
         return
     _owner = os.getpid()
+    _register(_owner)
     sys.excepthook = functools.partial(_on_exception, sys.excepthook)
     for home, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
         if hasattr(home, name):
@@ -40,7 +44,12 @@ def guard(rank: int) -> None:
 def on_success(callback: Callable[[], None]) -> None:
     """Runs `callback` at exit, unless this rank has failed. The latest comes first."""
     _on_success.append(callback)
-    atexit.register(_at_exit, os.getpid())
+    _register(os.getpid())
+
+
+@functools.cache
+def _register(process: int) -> None:
+    atexit.register(_at_exit, process)
 
 
 def failing() -> bool:
@@ -68,9 +77,22 @@ def abort(code: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
+    time.sleep(_DRAIN)
     if mpi := running_mpi():
         mpi.COMM_WORLD.Abort(code)
+    _abort_without_mpi(code)
     os._exit(code)
+
+
+def _abort_without_mpi(code: int) -> None:
+    """MPICH's mpiexec ignores the exit of a rank that never started MPI, but obeys PMI's abort."""
+    if "mpi4py.MPI" in sys.modules and sys.modules["mpi4py.MPI"].Is_initialized():
+        return
+    if detect_launch().launcher == "hydra" and "PMI_FD" in os.environ:
+        descriptor = int(os.environ["PMI_FD"])
+        with contextlib.suppress(OSError):
+            if os.get_inheritable(descriptor):  # or else the number has been reused by this process
+                os.write(descriptor, f"cmd=abort exitcode={code}\n".encode())
 
 
 def running_mpi() -> Any:
@@ -137,7 +159,11 @@ def _noticing(leave: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
 
 
 def _at_exit(process: int) -> None:
-    if process != os.getpid() or failing():
+    if process != os.getpid():
+        return
+    if failing():
+        time.sleep(_DRAIN)
+        _abort_without_mpi(_exit_code)
         return
     while _on_success:
         _on_success.pop()()

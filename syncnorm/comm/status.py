@@ -11,6 +11,7 @@ from syncnorm.comm.errors import RUN_ALONE, UNEVEN_BATCHES, explain_divergence, 
 # or the like over all ranks. "joined": out of batches inside DDP's join().
 State = Literal["running", "exchange", "ddp", "collective", "joined", "finished", "diverged"]
 
+RUNNING = "running its own code"
 SETTLED = 3.0  # seconds in one place, before a report counts as evidence
 
 _JOIN_ADVICE = (
@@ -22,17 +23,17 @@ _JOIN_ADVICE = (
 @dataclass(frozen=True)
 class Status:
     state: State = "running"
-    place: str = "running its own code"
+    place: str = RUNNING
     counts: dict[str, int] = field(default_factory=dict)  # exchanges reached, for each channel
     channel: str = ""  # that of the exchange, in the states "exchange" and "diverged"
     members: list[int] = field(default_factory=list)  # that channel's
     waited: float = 0.0
 
-    def encode(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
 
     @classmethod
-    def decode(cls, data: bytes | bytearray) -> "Status":
+    def decode(cls, data: bytes) -> "Status":
         return cls(**json.loads(data))
 
     def is_ahead_of(self, other: "Status") -> bool:
@@ -58,7 +59,7 @@ def _places(reports: Mapping[int, Status]) -> dict[int, str]:
 def _diverged(reports: Mapping[int, Status]) -> str | None:
     diverged = {rank: status for rank, status in reports.items() if status.state == "diverged"}
     for status in diverged.values():
-        if all(member in diverged for member in status.members) or status.waited >= SETTLED:
+        if all(member in diverged for member in status.members):
             return explain_divergence(_places(diverged))
     return None
 

@@ -8,10 +8,11 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING, NoReturn
 
 from syncnorm.comm import shutdown
-from syncnorm.comm.errors import RUN_ALONE, name_ranks
+from syncnorm.comm.errors import RUN_ALONE, explain_divergence, name_ranks
 from syncnorm.comm.stack import torch_wait
 from syncnorm.comm.status import SETTLED, Status, judge
 
@@ -20,14 +21,18 @@ if TYPE_CHECKING:
 
 TICK = 0.5
 QUIET = 1.0  # seconds in one place before the other ranks hear of it, so a healthy step posts nothing
-STALL = 60.0
+STALL = 60.0  # seconds in one place before the user hears of it
 
 timeout = 1800.0
-lock = threading.RLock()  # held for a tick; whoever closes a board takes it first
+
+
+def patience() -> timedelta:
+    """A timeout for torch.distributed: longer than that of the watchdog, which has more to say."""
+    return timedelta(seconds=timeout + 30)
 
 
 class _Clock:
-    """How long this rank has been in one place. Says so after a minute, and gives up at the timeout."""
+    """How long this rank has been in one place."""
 
     def __init__(self) -> None:
         self.waited = 0.0
@@ -36,8 +41,7 @@ class _Clock:
 
     def advance(self) -> None:
         now = time.monotonic()
-        # A job that its scheduler suspended has not been waiting.
-        self.waited += min(now - self._last, 10 * TICK)
+        self.waited += min(now - self._last, 4 * TICK)  # a job that was suspended has not been waiting
         self._last = now
 
     def enforce(self, place: str, thread: threading.Thread, absent: str = "") -> None:
@@ -58,11 +62,10 @@ class _Clock:
 class _Watch:
     """This rank's part in one job."""
 
-    def __init__(self, job: "Job", threaded: bool) -> None:
-        self.job, self.threaded = job, threaded
+    def __init__(self, job: "Job") -> None:
+        self.job = job
         self._seen, self._clock = Status(), _Clock()
-        self._posted = Status()
-        self._reports: dict[int, tuple[Status, float]] = {}
+        self._heard: dict[int, tuple[Status, float]] = {}
 
     def observe(self) -> Status:
         channels = list(self.job.channels.values())
@@ -70,65 +73,47 @@ class _Watch:
         counts = {key: count for key, (count, _) in progress.items()}
         for channel in channels:
             if stop := channel.late_mismatch():
-                return Status("diverged", stop.describe(), counts, channel.key, list(channel.members))
+                return Status("diverged", stop.describe(), {}, channel.key, list(channel.members))
         for channel in channels:
             if stop := progress[channel.key][1]:
-                return Status(
-                    "exchange", f"waiting in {stop.place}", counts, channel.key, list(channel.members)
-                )
+                return Status("exchange", f"waiting in {stop.place}", counts, channel.key, [*channel.members])
         if _finished or not (threading.main_thread().is_alive() or self.job.thread.is_alive()):
             return Status("finished", "finished", counts)
-        if waiting := torch_wait(threading.main_thread()):
-            return Status(*waiting, counts)
-        return Status(counts=counts)
+        return Status(*torch_wait(threading.main_thread()), counts)
 
-    def tick(self, use_board: bool) -> None:
+    def tick(self) -> None:
         status = self.observe()
-        if status != self._seen and not status.state == self._seen.state == "diverged":
+        if status != self._seen:
             self._seen, self._clock = status, _Clock()
         self._clock.advance()
-        status = dataclasses.replace(status, waited=self._clock.waited)
-        if use_board:
-            self._post(status)
-            if self._posted.state != "running" and (verdict := judge(self._fresh_reports(), self.job.ranks)):
-                _end(verdict)
-        if status.state == "diverged" and status.waited >= 2 * SETTLED:
-            _end(judge({self.job.rank: status}, self.job.ranks) or "")  # the judging rank is silent
-        if status.state == "exchange":
-            self._clock.enforce(status.place, self.job.thread, self._absent(status))
+        if status.state != "finished":
+            status = dataclasses.replace(status, waited=self._clock.waited)
+        quiet = status.state not in ("finished", "diverged") and status.waited < QUIET
+        self.job.board.post(Status() if quiet or status.state == "running" else status)
 
-    def _post(self, status: Status) -> None:
-        if status.state == "running" or (
-            status.state not in ("finished", "diverged") and status.waited < QUIET
-        ):
-            status = Status()
-        elif status.state == "finished":
-            status = dataclasses.replace(status, waited=0.0)
-        if status != self._posted:
-            self.job.post(status)
-            self._posted = status
+        reports = self._fresh_reports() | {self.job.rank: status}
+        if verdict := judge(reports, self.job.ranks):
+            _end(verdict)
+        if status.state == "diverged" and status.waited >= 2 * SETTLED:
+            _end(explain_divergence({self.job.rank: status.place}))  # the first rank has not spoken for all
+        if status.state == "exchange":
+            self._clock.enforce(status.place, self.job.thread, self._absent(status, reports))
 
     def _fresh_reports(self) -> dict[int, Status]:
-        """A waiting rank reports at every tick. One that falls silent may have moved on."""
+        """A waiting rank reports anew at every tick. One that falls silent may have moved on."""
         now = time.monotonic()
-        for rank, status in self.job.read().items():
-            if rank not in self._reports or self._reports[rank][0] != status:
-                self._reports[rank] = status, now
+        for rank, status in self.job.reports().items():
+            if rank not in self._heard or self._heard[rank][0] != status:
+                self._heard[rank] = status, now
         return {
             rank: status
-            for rank, (status, heard) in self._reports.items()
-            if status.state in ("finished", "diverged") or now - heard < 4 * TICK
+            for rank, (status, when) in self._heard.items()
+            if status.state in ("finished", "diverged") or now - when < 4 * TICK
         }
 
-    def _absent(self, status: Status) -> str:
-        now = time.monotonic()
-        present = {
-            rank
-            for rank, (other, heard) in self._reports.items()
-            if other.channel == status.channel and now - heard < 4 * TICK
-        }
-        absent = set(status.members) - present
-        return f" No word from {name_ranks(absent)}." if present and absent else ""
+    def _absent(self, status: Status, reports: dict[int, Status]) -> str:
+        absent = set(status.members) - {rank for rank in reports if reports[rank].channel == status.channel}
+        return f" No word from {name_ranks(absent)}." if absent and self.job.rank == self.job.ranks[0] else ""
 
 
 _watches: list[_Watch] = []
@@ -138,15 +123,13 @@ _thread: threading.Thread | None = None
 _stop = threading.Event()
 
 
-def watch(job: "Job", threaded: bool = True) -> None:
-    """Without `threaded`, only the thread that calls `tick` may use the job's board."""
+def watch(job: "Job") -> None:
     _start()
-    _watches.append(_Watch(job, threaded))
+    _watches.append(_Watch(job))
 
 
 def unwatch(job: "Job") -> None:
-    with lock:
-        _watches[:] = [watch for watch in _watches if watch.job is not job]
+    _watches[:] = [watch for watch in _watches if watch.job is not job]
 
 
 @contextlib.contextmanager
@@ -161,29 +144,12 @@ def waiting(place: str) -> Iterator[None]:
         _steps.remove(step)
 
 
-def tick() -> None:
-    with lock:
-        if shutdown.failing():
-            return
-        for watch in list(_watches):
-            watch.tick(watch.threaded or threading.current_thread() is not _thread)
-        for place, thread, clock in list(_steps):
-            clock.advance()
-            clock.enforce(place, thread)
-
-
 def finish() -> None:
-    """This rank will enter no more exchanges. Says so, once the device has run those it was given."""
+    """This rank will enter no more exchanges. Leaves its jobs, the latest first."""
     global _finished
     _finished = True
-    tick()
-    while any(watch.observe().state != "finished" for watch in list(_watches)) and not shutdown.failing():
-        time.sleep(0.01)
-        tick()
-    tick()
-    for watch in list(_watches):
+    for watch in _watches[::-1]:
         watch.job.leave()
-        unwatch(watch.job)
     _stop.set()
     if _thread:
         _thread.join()
@@ -198,8 +164,13 @@ def _start() -> None:
 
 
 def _run() -> None:
-    while not _stop.wait(TICK):
-        tick()
+    # A failing rank has its own error to show, and must not be reported as finished.
+    while not _stop.wait(TICK) and not shutdown.failing():
+        for watch in list(_watches):
+            watch.tick()
+        for place, thread, clock in list(_steps):
+            clock.advance()
+            clock.enforce(place, thread)
 
 
 def _end(reason: str) -> NoReturn:
@@ -208,8 +179,8 @@ def _end(reason: str) -> NoReturn:
 
 
 def _forget() -> None:
-    global lock, _thread
-    lock, _thread = threading.RLock(), None
+    global _thread
+    _thread = None
     _watches.clear()
     _steps.clear()
 

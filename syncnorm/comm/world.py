@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from syncnorm.comm import discovery, groups, placement, rendezvous, shutdown, watchdog
-from syncnorm.comm.distributed import fresh_prefix, patience
+from syncnorm.comm.distributed import fresh_prefix
 from syncnorm.comm.environment import Launch, detect_launch
 from syncnorm.comm.errors import JobError
 
@@ -103,13 +103,13 @@ def _join(launch: Launch, requested: str | None, transport: str) -> World:
     if not dist.is_initialized():
         if mpi_job:
             with watchdog.waiting("waiting for all ranks to start torch.distributed"):
-                store = rendezvous.open_store(mpi_job.comm, launch.local_rank, patience())
-                _start_torch(store, launch, device)
+                mpi_job.rendezvous.steer_backends()
+                _start_torch(mpi_job.rendezvous.connect(), launch, device)
         elif launch.size > 1:
             if launch.local_size == launch.size:
                 rendezvous.stay_on_loopback()
             with watchdog.waiting("waiting for all ranks to start torch.distributed"):
-                _start_torch(next(dist.rendezvous("env://", timeout=patience()))[0], launch, device)
+                _start_torch(next(dist.rendezvous("env://", timeout=watchdog.patience()))[0], launch, device)
             discovery.torch_job()
         else:
             rendezvous.stay_on_loopback()
@@ -133,7 +133,7 @@ def _start_torch(store: dist.Store, launch: Launch, device: torch.device) -> Non
         store=dist.PrefixStore(fresh_prefix(), store),
         rank=launch.rank,
         world_size=launch.size,
-        timeout=patience(),
+        timeout=watchdog.patience(),
     )
     sys.excepthook = hook  # ours labels tracebacks already
 
