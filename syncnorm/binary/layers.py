@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from syncnorm.binary import state
 from syncnorm.binary.quantize import exported_weight, mixed_weight
 
+Pair = int | tuple[int, int]
+
 
 class BinaryLayer(nn.Module):
     """What the binary layers add to torch's.
@@ -20,9 +22,9 @@ class BinaryLayer(nn.Module):
 
     weight: Tensor
 
-    def __init__(self, *args: Any, ratio: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, ratio: float) -> None:
         encoded = state.encode_ratio(ratio)
-        super().__init__(*args, **kwargs)
+        super().__init__(*args)
         self._reset_draws(encoded, seed=0)
 
     def _reset_draws(self, ratio: int, seed: int, step: int = 0) -> None:
@@ -37,7 +39,7 @@ class BinaryLayer(nn.Module):
     @ratio.setter
     def ratio(self, ratio: float) -> None:
         self._ratio = state.encode_ratio(ratio)
-        self._draws[state.RATIO].numpy()[...] = self._ratio  # a pending backward must see no new version
+        self._draws.numpy()[state.RATIO] = self._ratio  # a pending backward must see no new version
 
     def _mixed_weight(self) -> Tensor:
         if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
@@ -67,14 +69,45 @@ class BinaryLayer(nn.Module):
 
 
 class BinaryConv2d(BinaryLayer, nn.Conv2d):
-    """`torch.nn.Conv2d` with the fraction `ratio` (keyword-only, default 1) of its filters binary."""
+    """`torch.nn.Conv2d` with the fraction `ratio` of its filters binary."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: str | Pair = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        ratio: float = 1.0,
+    ) -> None:
+        geometry = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
+        super().__init__(*geometry, bias, padding_mode, device, dtype, ratio=ratio)
 
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self._mixed_weight(), self.bias)
 
 
 class BinaryLinear(BinaryLayer, nn.Linear):
-    """`torch.nn.Linear` with the fraction `ratio` (keyword-only, default 1) of its rows binary."""
+    """`torch.nn.Linear` with the fraction `ratio` of its rows binary."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        ratio: float = 1.0,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype, ratio=ratio)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self._mixed_weight(), self.bias)

@@ -10,6 +10,7 @@ from syncnorm import kernels
 from syncnorm.binary import replay
 from syncnorm.binary.state import Draw, next_draw
 from syncnorm.kernels.binary import QUANTIZE
+from syncnorm.tracing import is_transformed
 
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -23,7 +24,7 @@ def mixed_weight(weight: Tensor, state: Tensor, training: bool) -> Tensor:
     """The weights that one forward uses, already in autocast's dtype so that no cast follows."""
     if torch.compiler.is_compiling():
         return _operator(weight, state, training, replay.new_site(), _result_dtype(weight))
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if is_transformed():
         real = weight.detach()
         return _operator(real, state, training, 0, weight.dtype) + (weight - real)
     if not is_plain(weight) or torch._C._len_torch_dispatch_stack():
@@ -50,7 +51,7 @@ def quantize(weight: Tensor, draw: Draw, dtype: torch.dtype) -> Tensor:
     filters, size, device = weight.shape[0], math.prod(weight.shape[1:]), weight.device
     key = ("binary", weight.dtype, dtype, filters, size, device)
     plan = kernels.plans.get(key) or kernels.remember(key, kernels.load("binary", device).Kernels(*key[1:]))
-    keys = weight.new_empty(filters + 1, dtype=torch.int64) if 0 < draw.kept < filters else None
+    keys = weight.new_empty(2 * filters, dtype=torch.int64) if 0 < draw.kept < filters else None
     addresses = weight.data_ptr(), result.data_ptr(), 0 if keys is None else keys.data_ptr()
     plan.quantize(QUANTIZE.pack(filters, size, *addresses, *draw, (1 << filters.bit_length()) - 1))
     return result

@@ -10,7 +10,7 @@ recomputation reads its region's log back in order. A log is freed with its regi
 | reentrant     | `ctx` of a running `Function.forward`   | that `ctx` is the running autograd node |
 | compiled      | the same                                | the same, in an order of its choosing   |
 
-PyTorch has no public way to ask for any of these, so all private access is kept in this file.
+PyTorch has no public functions for any of this, so this file rests on private ones.
 """
 
 import inspect

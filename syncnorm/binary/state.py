@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from syncnorm.binary import replay
+from syncnorm.tracing import in_backward
 
 FORMAT = 1
 WHOLE = 10**18  # a ratio of 1
@@ -72,10 +73,9 @@ def count_kept(ratio: int, filters: int) -> int:
 def next_draw(state: Tensor, filters: int, training: bool, site: int = 0) -> Draw:
     """What this forward draws. Only a training forward that is no recomputation moves the sequence on."""
     ratio, seed, step, identity = state.tolist()
-    recomputing = torch._C._current_graph_task_id() != -1
     if not training:
         step = -1
-    elif recomputing:
+    elif in_backward():
         step = max(step - 1, 0)  # the latest, should the first forward have left no record
     else:
         state.numpy()[STEP] = step + 1

@@ -38,4 +38,4 @@ class Kernels(Protocol):
     ) -> None: ...
 
     def quantize(self, call: bytes) -> None:
-        """Writes `result`. `keys` is room for `filters` + 1 int64 values, or 0 if all or none are kept."""
+        """Writes `result`. `keys` is room for 2·`filters` int64 values, or 0 if all or none are kept."""

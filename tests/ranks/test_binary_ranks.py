@@ -5,23 +5,20 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
-import syncnorm
 from syncnorm import BinaryConv2d, BinaryLinear, binary
 from tests.binary.reference import drawn
 
 pytestmark = [pytest.mark.mpi, pytest.mark.timeout(120)]
 
 
-@pytest.fixture
-def world():
-    world = syncnorm.init(device="cpu")
+@pytest.fixture(autouse=True)
+def _seed(world):
+    if world.device.type != "cpu":
+        pytest.skip("these models are on the CPU")
     torch.manual_seed(100 + world.rank)
-    return world
 
 
 def from_all_ranks(world, value):
@@ -75,6 +72,11 @@ def test_ddp(world, checkpointed):
 
 
 def test_fsdp(world):
+    if world.size != 2:
+        pytest.skip("other sizes add only the time to import FSDP")
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+
     model = make_model()
     model.load_state_dict(from_all_ranks(world, model.state_dict())[0])
     alone, mesh = copy.deepcopy(model), init_device_mesh("cpu", (world.size,))

@@ -20,11 +20,10 @@ from syncnorm.kernels.cpu.runtime import (
     share,
     unpack,
 )
-from syncnorm.kernels.cpu.simd import ALL, LANES, absolute, add_lanes, first, select, vector
-from syncnorm.kernels.cpu.simd_memory import STORAGE, Pointer, load, pointer, prefetch, read, rounded, store
+from syncnorm.kernels.cpu.simd import ALL, LANES, Vec, absolute, add_lanes, first, select, vector
+from syncnorm.kernels.cpu.simd_memory import STORAGE, Pointer, load, pointer, read, rounded, store
 
 _QUANTIZE = QUANTIZE.dtype
-_AHEAD = 1024  # elements
 
 
 class Kernels:
@@ -36,15 +35,22 @@ class Kernels:
 
 
 @helper
+def _offsets(weight: Pointer, index: int, lanes: int, centre: float, unsigned: bool) -> Vec:
+    offsets = vector(absolute(load(weight, index, lanes)), np.float64) - centre
+    return select(lanes, absolute(offsets) if unsigned else offsets, 0.0)
+
+
+@helper
 def _mean_offset(weight: Pointer, start: int, size: int, centre: float, unsigned: bool) -> float:
     """The mean over one filter of |w| − centre, or of its magnitude."""
-    total = vector(0.0, np.float64)
-    for index in range(0, size, LANES):
-        lanes = first(size - index)
-        prefetch(weight, start + index + _AHEAD)
-        offset = vector(absolute(load(weight, start + index, lanes)), np.float64) - centre
-        total += select(lanes, absolute(offset) if unsigned else offset, 0.0)
-    return add_lanes(total) / size
+    even = odd = vector(0.0, np.float64)  # two sums, so that neither add waits for the other
+    tail, stop = start + (size & -2 * LANES), start + size
+    for index in range(start, tail, 2 * LANES):
+        even += _offsets(weight, index, ALL, centre, unsigned)
+        odd += _offsets(weight, index + LANES, ALL, centre, unsigned)
+    for index in range(tail, stop, LANES):
+        even += _offsets(weight, index, first(stop - index), centre, unsigned)
+    return add_lanes(even + odd) / size
 
 
 @helper
@@ -67,9 +73,8 @@ def _top_bits(weight: Pointer, index: int) -> Any:
 
 
 @helper
-def _key(call: Any, weight: Pointer, index: int, corrected: bool) -> int:
+def _key(call: Any, weight: Pointer, index: int, scale: float) -> int:
     start = index * call.size
-    scale = _scale(weight, start, call.size, corrected)
     error = _mean_offset(weight, start, call.size, scale, True) / scale
     score = error if error > 0 else 0.0
     if call.step >= 0:
@@ -94,27 +99,34 @@ def _cutoff(keys: Pointer, filters: int, kept: int) -> int:
     return cutoff
 
 
+@helper
+def _write(weight: Pointer, result: Pointer, index: int, lanes: int, real: bool, scale: Vec) -> None:
+    values = load(weight, index, lanes)
+    store(result, index, values if real else select(values < 0.0, 0.0 - scale, scale), lanes)
+
+
 def _quantize(stored: type, result_stored: type) -> Callable[[Any], None]:
     corrected = stored is np.float64
 
     def kernel(record: Any) -> None:
         call = unpack(record, _QUANTIZE)
         weight, result = pointer(call.weight, stored), pointer(call.result, result_stored)
-        keys, size, cutoff = pointer(call.keys, np.int64), call.size, 0
+        keys, scales = pointer(call.keys, np.int64), pointer(call.keys + 8 * call.filters, np.float64)
+        size, cutoff = call.size, 0
         begin, end = share(call.filters)
         if call.keys:
-            for index in range(begin, end):
-                keys[index] = _key(call, weight, index, corrected)
+            for row in range(begin, end):
+                scales[row] = _scale(weight, row * size, size, corrected)
+                keys[row] = _key(call, weight, row, scales[row])
             barrier()
             cutoff = _cutoff(keys, call.filters, call.kept)
-        for index in range(begin, end):
-            start = index * size
-            real = keys[index] >= cutoff if call.keys else call.kept > 0
-            scale = rounded(0.0 if real else _scale(weight, start, size, corrected), weight)
-            for offset in range(0, size, LANES):
-                lanes = first(size - offset)
-                values = load(weight, start + offset, lanes)
-                binary = select(values < 0.0, 0.0 - scale, scale)
-                store(result, start + offset, select(ALL if real else 0, values, binary), lanes)
+        for row in range(begin, end):
+            start = row * size
+            real = keys[row] >= cutoff if call.keys else call.kept > 0
+            scale = rounded(scales[row] if call.keys else _scale(weight, start, size, corrected), weight)
+            tail = start + (size & -LANES)
+            for index in range(start, tail, LANES):
+                _write(weight, result, index, ALL, real, scale)
+            _write(weight, result, tail, first(start + size - tail), real, scale)
 
     return kernel
