@@ -25,9 +25,8 @@ def convert(model: Model, skip: Skip | Iterable[Skip] = ()) -> Model:
     chosen: dict[str, nn.Module] = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, tuple(_BINARY))
-        and not isinstance(module, BinaryLayer)
-        and module not in skipped
+        if isinstance(module, nn.Conv2d | nn.Linear)
+        if not isinstance(module, BinaryLayer) and module not in skipped
     }
     for name, module in chosen.items():
         _check_convertible(name, module)

@@ -42,7 +42,7 @@ def quantize(weight: Tensor, draw: Draw, dtype: torch.dtype) -> Tensor:
         raise TypeError(
             f"binary layers take float16, bfloat16, float32 or float64 weights, not {weight.dtype}"
         )
-    weight = _by_filter(weight)
+    weight = _by_filter(weight).resolve_neg()
     result = torch.empty_like(weight, dtype=dtype)
     if not weight.numel():
         return result

@@ -68,7 +68,7 @@ def new_site() -> int:
 new_site._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def settle(draw: Draw, layer: int, site: int) -> Draw:
+def settle(draw: Draw, layer: int, site: int, needs_log: bool = False) -> Draw:
     """The first forward's draw if this is a recomputation, else `draw`. Logs it for later ones."""
     regions = list(_running_functions())
     recomputation = None
@@ -84,8 +84,14 @@ def settle(draw: Draw, layer: int, site: int) -> Draw:
         recomputation = _Recomputation(node, torch._C._current_graph_task_id())
 
     run = recomputation and recomputation.run
-    if recomputation and (log := getattr(recomputation.region, "_syncnorm_draws", None)):
-        draw = log.replay(recomputation, layer, site) or draw
+    log = recomputation and getattr(recomputation.region, "_syncnorm_draws", None)
+    if log and (logged := log.replay(recomputation, layer, site)):
+        draw = logged
+    elif needs_log:
+        raise RuntimeError(
+            "a binary layer is being recomputed in backward, and cannot tell which of its several forwards "
+            "this repeats. Use torch.utils.checkpoint without compiled autograd, or one forward per backward"
+        )
     for region in regions:
         if not hasattr(region, "_syncnorm_draws"):
             region._syncnorm_draws = _Log(run)

@@ -21,7 +21,8 @@ WHOLE = 10**18  # a ratio of 1
 # A ratio such as 2/3 or 0.1·3 reaches us a rounding error away from what was meant.
 _SLACK = WHOLE // 10**15
 
-RATIO, SEED, STEP, IDENTITY = range(4)
+# The first three are saved. PENDING counts training forwards, and turns negative at a recomputation.
+RATIO, SEED, STEP, IDENTITY, PENDING = range(5)
 _identities = itertools.count()
 
 
@@ -42,7 +43,7 @@ def encode_ratio(ratio: float) -> int:
 
 def create(ratio: int, seed: int, step: int = 0) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor([ratio, seed, step, next(_identities)], device="cpu")
+        return torch.tensor([ratio, seed, step, next(_identities), 0], device="cpu")
 
 
 def save(state: Tensor) -> Tensor:
@@ -72,11 +73,15 @@ def count_kept(ratio: int, filters: int) -> int:
 
 def next_draw(state: Tensor, filters: int, training: bool, site: int = 0) -> Draw:
     """What this forward draws. Only a training forward that is no recomputation moves the sequence on."""
-    ratio, seed, step, identity = state.tolist()
+    ratio, seed, step, identity, pending = state.tolist()
+    kept = count_kept(ratio, filters)
     if not training:
-        step = -1
-    elif in_backward():
-        step = max(step - 1, 0)  # the latest, should the first forward have left no record
-    else:
-        state.numpy()[STEP] = step + 1
-    return replay.settle(Draw(count_kept(ratio, filters), seed, step), identity, site)
+        return replay.settle(Draw(kept, seed, -1), identity, site)
+    values = state.numpy()
+    if not in_backward():
+        values[STEP], values[PENDING] = step + 1, max(pending, 0) + 1
+        return replay.settle(Draw(kept, seed, step), identity, site)
+    values[PENDING] = -abs(pending)
+    # Without a log, the latest draw is the right one only if it has no rival.
+    ambiguous = abs(pending) > 1 and 0 < kept < filters
+    return replay.settle(Draw(kept, seed, max(step - 1, 0)), identity, site, needs_log=ambiguous)
