@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from syncnorm import binary, functional
     from syncnorm.batchnorm.conversion import convert, revert
+    from syncnorm.batchnorm.description import describe
     from syncnorm.batchnorm.modules import SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d
     from syncnorm.batchnorm.recompute import recompute_stats
     from syncnorm.batchnorm.scope import local
@@ -23,6 +24,7 @@ _HOMES = {
     "SyncBatchNorm2d": "batchnorm.modules",
     "SyncBatchNorm3d": "batchnorm.modules",
     "convert": "batchnorm.conversion",
+    "describe": "batchnorm.description",
     "init": "comm",
     "local": "batchnorm.scope",
     "recompute_stats": "batchnorm.recompute",
@@ -39,6 +41,7 @@ __all__ = [
     "SyncBatchNorm3d",
     "binary",
     "convert",
+    "describe",
     "functional",
     "init",
     "local",

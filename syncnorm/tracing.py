@@ -3,9 +3,13 @@
 These are private torch functions, kept in one place.
 """
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function")
 
 _PLAIN = Tensor.__torch_dispatch__
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
@@ -29,6 +33,12 @@ def is_traced(x: Tensor) -> bool:
         or (type(x) is not Tensor and type(x).__torch_dispatch__ is not _PLAIN)
         or (torch._C._len_torch_dispatch_stack() > 0 and torch._C._get_dispatch_mode(_PROXY_MODE) is not None)
     )
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def in_backward() -> bool:

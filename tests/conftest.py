@@ -2,8 +2,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from syncnorm import kernels
-
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -45,11 +43,8 @@ def device(backend):
         return
     from tests.emulator import emulate_cuda
 
-    kernels.plans.clear()
-    with pytest.MonkeyPatch.context() as patch, emulate_cuda():
-        patch.setitem(kernels.BACKENDS, "cpu", kernels.BACKENDS["cuda"])
+    with emulate_cuda():
         yield torch.device("cpu")
-    kernels.plans.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -68,6 +68,7 @@ def _check_settings(settings: Settings) -> None:
 
 
 def _check_input(x: Tensor, settings: Settings) -> None:
+    _check_memory("the input", x, x)
     if x.dim() < 2:
         raise ValueError(f"expected an input of shape (N, C, ...), but it is {x.dim()}D")
     if x.dtype == torch.int8 and settings.batch_statistics:
@@ -96,7 +97,7 @@ def _check_pair(
                 f"the input of shape {tuple(x.shape)} has {x.shape[1]} channels, "
                 f"but {name} has shape {tuple(tensor.shape)}"
             )
-        _check_device(name, tensor, x)
+        _check_memory(name, tensor, x)
         if tensor.dtype not in allowed:
             wanted = " or ".join([str(dtype) for dtype in allowed])
             raise TypeError(f"{name} has dtype {tensor.dtype}, but {x.dtype} input needs {wanted}")
@@ -123,13 +124,15 @@ def _check_buffers(running_mean: Tensor | None, running_var: Tensor | None, sett
 def _check_like(name: str, tensor: Tensor, x: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
     if tensor.shape != shape:
         raise ValueError(
-            f"{name} must have shape {tuple(shape)} for an input of shape {tuple(x.shape)}, not {tuple(tensor.shape)}"
+            f"{name} has shape {tuple(tensor.shape)}, but input {tuple(x.shape)} needs {tuple(shape)}"
         )
-    _check_device(name, tensor, x)
+    _check_memory(name, tensor, x)
     if tensor.dtype != dtype:
         raise TypeError(f"{name} must have dtype {dtype}, not {tensor.dtype}")
 
 
-def _check_device(name: str, tensor: Tensor, x: Tensor) -> None:
+def _check_memory(name: str, tensor: Tensor, x: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a nested one or {tensor.layout}")
     if tensor.device != x.device:
         raise ValueError(f"the input is on device {x.device}, but {name} is on {tensor.device}")

@@ -1,4 +1,4 @@
-"""Backward in torch's own operators, for `create_graph=True`. It can be differentiated any number of times."""
+"""Backward in torch's own operators, for `create_graph=True`. Differentiable to any order."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,6 +1,7 @@
 """The synchronized layers."""
 
-import inspect
+import copy
+import sys
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from syncnorm.batchnorm import naming
 from syncnorm.batchnorm.autograd import batch_norm
 from syncnorm.batchnorm.checks import Settings, slope_of
-from syncnorm.batchnorm.site import LostGroup, Site
+from syncnorm.batchnorm.site import Site
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -85,7 +86,7 @@ class SyncBatchNorm(_BatchNorm):
 
     @process_group.setter
     def process_group(self, process_group: Any) -> None:
-        self._site = Site(process_group, self._site.origin, self._site.name, self)
+        self._site = self._site.renewed(process_group, self)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
@@ -99,11 +100,12 @@ class SyncBatchNorm(_BatchNorm):
         if isinstance(input, Proxy):  # torch.fx: be a leaf, as torch's own layer is
             path = input.tracer.path_of_module(self)
             return input.tracer.create_proxy("call_module", path, (input, residual, mask), {})
+        return self._normalize(input, residual, mask, slope_of(self.activation, self.negative_slope))
+
+    def _normalize(
+        self, input: Tensor, residual: Tensor | None, mask: Tensor | None, slope: float | None
+    ) -> Tensor:
         self._check_input_dim(input)
-        if input.shape[1] != self.num_features:
-            raise ValueError(
-                f"expected {self.num_features} channels, but the input has shape {tuple(input.shape)}"
-            )
         site, buffers = None, (None, None, None)  # type: Any, Any
         if self.training and not self.use_global_stats:
             site = self._site
@@ -112,9 +114,12 @@ class SyncBatchNorm(_BatchNorm):
         elif self.use_global_stats is not False:
             buffers = self.running_mean, self.running_var, None
         batch_statistics = site is not None or (buffers[0] is None and not self.use_global_stats)
-        slope = slope_of(self.activation, self.negative_slope)
         settings = Settings(batch_statistics, self.momentum, self.eps, slope, self.unbiased_running_var)
-        return batch_norm(input, self.weight, self.bias, residual, mask, buffers, settings, site)
+        weight = self.weight
+        # Where there are tensors, their size counts: pruning leaves `num_features` stale.
+        if weight is None and buffers[0] is None and input.shape[1] != self.num_features:
+            raise ValueError(f"the layer has {self.num_features} channels, but the input is {input.shape}")
+        return batch_norm(input, weight, self.bias, residual, mask, buffers, settings, site)
 
     def _check_input_dim(self, input: Tensor) -> None:
         rank, ranks = input.dim(), self._input_ranks
@@ -140,10 +145,10 @@ class SyncBatchNorm(_BatchNorm):
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         # The one method of ours that torch's converter calls before it drops these options unasked.
-        caller = self._options() and inspect.stack(0)[1].function
+        caller = self._options() and sys._getframe(1).f_code.co_name
         if caller == "convert_sync_batchnorm":
             raise RuntimeError(
-                f"convert_sync_batchnorm would drop {self._options()} from a layer that is already synchronized. "
+                f"convert_sync_batchnorm would drop {self._options()} from a synchronized layer. "
                 "Leave that call out; in Lightning, leave out sync_batchnorm=True."
             )
         return super().named_children()
@@ -153,28 +158,15 @@ class SyncBatchNorm(_BatchNorm):
             raise RuntimeError("nn.DataParallel cannot synchronize batch norm. Use DistributedDataParallel.")
         return super()._replicate_for_data_parallel()
 
-    def __getstate__(self) -> dict[str, Any]:
-        site = self._site
-        return super().__getstate__() | {"_site": (_GroupHandle(site.process_group), site.origin, site.name)}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        handle, origin, name = state["_site"]
-        self._site = Site(handle.process_group, origin, name, self)
-
-
-class _GroupHandle:
-    """Copies of a layer share its group. A pickle keeps only what another process can make sense of."""
-
-    def __init__(self, process_group: Any) -> None:
-        self.process_group = process_group
+        self._site = self._site.renewed(self.process_group, self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        portable = isinstance(self.process_group, str | int | None)
-        return _GroupHandle, (self.process_group if portable else LostGroup(),)
+        # Spelled out, or a parametrized layer would be copied without `__setstate__`.
+        replica = memo[id(self)] = object.__new__(type(self))
+        replica.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        return replica
 
 
 class SyncBatchNorm1d(SyncBatchNorm, nn.BatchNorm1d):

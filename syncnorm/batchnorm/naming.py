@@ -48,7 +48,8 @@ def name_layer(layer: nn.Module) -> None:
             break
     if site.name is None:
         keys = [key for holder in gc.get_referrers(layer) for key in _keys_in(holder, layer)]
-        site.name = f"{min(keys)} ({site.origin})" if keys else site.origin
+        if keys:
+            site.name = f"{min(keys)}, {site.origin}"
 
 
 def _keys_in(holder: object, layer: nn.Module) -> list[str]:

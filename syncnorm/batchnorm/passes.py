@@ -141,8 +141,8 @@ def backward(
     )
     call = BACKWARD.pack(
         *plan.shape, own, _address(mask), _address(gates), saved.data_ptr(), local, total,
-        x.data_ptr(), dy.data_ptr(), 0 if dx is None else dx.data_ptr(), 0 if gated is None else gated.data_ptr(),
-        _address(dweight), _address(dbias), plan.reals[0],
+        x.data_ptr(), dy.data_ptr(), 0 if dx is None else dx.data_ptr(),
+        0 if gated is None else gated.data_ptr(), _address(dweight), _address(dbias), plan.reals[0],
     )  # fmt: skip
     if total or wanted[1] or wanted[2]:
         kernels.sum_gradient(call)

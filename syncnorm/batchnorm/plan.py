@@ -48,8 +48,8 @@ def plan_for(
         mean is None or (mean.shape, mean.is_contiguous(), mean.dtype, mean.device, mean.requires_grad),
         var is None or (var.shape, var.is_contiguous(), var.dtype, var.device, var.requires_grad),
         batches is None or (batches.numel(), batches.dtype, batches.device),
-        residual is None or (residual.shape, residual.dtype, residual.device),
-        mask is None or (mask.shape, mask.dtype, mask.device),
+        residual is None or (residual.shape, residual.layout, residual.dtype, residual.device),
+        mask is None or (mask.shape, mask.layout, mask.dtype, mask.device),
     )  # fmt: skip
     plan = kernels.plans.get(key)
     if plan is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from syncnorm import comm
+from syncnorm import comm, tracing
 from syncnorm.batchnorm import naming, scope
 
 _MOST_LOCAL_BLOCKS = 1024
@@ -38,6 +38,17 @@ class Site:
         self._exchanges: dict[tuple[Any, str, int], comm.Exchange] = {}
         _by_number[self.number] = self
 
+    def renewed(self, process_group: Any, layer: nn.Module) -> "Site":
+        """A site of the same name that no other rank has met yet."""
+        return Site(process_group, self.origin, self.name, layer)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
+        return self  # communicators cannot be copied; the layer's copy renews its site
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        portable = isinstance(self.process_group, str | int | None)
+        return Site, (self.process_group if portable else LostGroup(), self.origin, self.name)
+
     @staticmethod
     def numbered(number: int) -> "Site":
         return _by_number[number]
@@ -48,7 +59,7 @@ class Site:
             return None
         if isinstance(self.process_group, LostGroup):
             raise RuntimeError(
-                f"layer {self.label()} synchronized over a communicator or process group, which pickling "
+                f"{self.label()} synchronized over a communicator or process group, which pickling "
                 "cannot keep. Set its `process_group` again, or call syncnorm.convert(model, process_group)."
             )
         return comm.resolve(self.process_group)
@@ -63,7 +74,9 @@ class Site:
         layer = self._layer and self._layer()
         if self.name is None and layer is not None:
             naming.name_layer(layer)
-        return self.name or self.origin
+        if self._layer is None:
+            return self.origin
+        return f"layer {self.name!r}" if self.name else f"the layer {self.origin}"
 
 
 class LostGroup:
@@ -77,8 +90,14 @@ _functional_sites: dict[Any, Site] = {}
 
 
 def functional_site(process_group: Any) -> Site:
-    # Communicators are not hashable; the site keeps its own alive, so the id stays unique.
-    key = (type(process_group), process_group if isinstance(process_group, str | int) else id(process_group))
+    # Communicators are not hashable; the site keeps its own alive, so the id stays unique. Taking the id
+    # also makes torch.compile check that a graph is only reused for the same group.
+    by_value = process_group is None or type(process_group) in (str, int)
+    return _shared_site(process_group, process_group if by_value else f"at {id(process_group)}")
+
+
+@tracing.constant_when_compiled
+def _shared_site(process_group: Any, key: str | int | None) -> Site:
     if key not in _functional_sites:
         _functional_sites[key] = Site(process_group, "functional.batch_norm")
     return _functional_sites[key]

@@ -35,8 +35,9 @@ def batch_norm(
         mask is not None or (site is not None and not _is_ordinary(settings, site))
     ):
         raise RuntimeError(
-            "torch.export, ONNX, torch.jit.trace, torch.func and forward-mode differentiation cannot follow "
-            "batch statistics that are synchronized, masked, cumulative or kept biased. Call model.eval() first."
+            "torch.export, ONNX, torch.jit.trace, torch.func and forward-mode differentiation cannot "
+            "follow batch statistics that are synchronized, masked, cumulative or kept biased. "
+            "Call model.eval() first."
         )
     y = _in_torch_operators(x, weight, bias, residual, mask, buffers, settings)
     if buffers[2] is not None:

@@ -155,7 +155,7 @@ def check(layer, shards, device, rank=0, *, arrange=contiguous, arrange_others=N
         if shard.residual is None
         else arrange_others(shard.residual.to(device)).detach().requires_grad_()
     )
-    y = (run or layer)(x, residual, None if shard.mask is None else shard.mask.to(device))
+    y = (layer if run is None else run)(x, residual, None if shard.mask is None else shard.mask.to(device))
     assert y.dtype == x.dtype
     y.backward(arrange_others(shard.dy.to(device)))
     actual = {"y": y, "dx": x.grad, "running_mean": layer.running_mean, "running_var": layer.running_var}

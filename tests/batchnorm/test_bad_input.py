@@ -1,0 +1,117 @@
+"""Bad input names its cause and changes nothing."""
+
+import pytest
+import torch
+from torch import nn
+
+import syncnorm
+from syncnorm.functional import batch_norm
+from tests.support.reference import make_layer
+
+X = torch.ones(2, 4, 3, 3)
+
+
+def freed(tensor):
+    tensor = tensor.clone()
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("arguments", "changes", "error", "message"),
+    [
+        ([torch.ones(2, 5, 3, 3)], {}, ValueError, r"has 5 channels, but weight has shape \(4,\)"),
+        ([X[:, :3]], {"weight": None, "track_running_stats": False}, ValueError, "has 4 channels"),
+        ([torch.ones(4)], {}, ValueError, "at least 2D"),
+        ([torch.ones(1, 4)], {}, ValueError, "more than 1 value per channel"),
+        ([X.double()], {}, TypeError, "weight has dtype torch.float32, but torch.float64 input"),
+        ([X.long()], {}, TypeError, "not torch.int64"),
+        ([X.to(torch.int8)], {}, TypeError, "int8 input is for inference"),
+        ([X.to("meta")], {}, ValueError, "on device meta, but weight is on cpu"),
+        ([X.to_sparse()], {}, TypeError, "must be a dense tensor"),
+        ([X, X.to_sparse()], {}, TypeError, "must be a dense tensor"),
+        ([X, X[:1]], {}, ValueError, r"residual has shape \(1, 4, 3, 3\)"),
+        ([X, X.half()], {}, TypeError, "residual must have dtype torch.float32"),
+        ([X, None, X.bool()], {}, ValueError, r"needs \(2, 3, 3\)"),
+        ([X, None, X[:, 0]], {}, TypeError, "mask must have dtype torch.bool"),
+        ([X], {"eps": 0}, ValueError, "eps must be positive"),
+        ([X], {"eps": float("nan")}, ValueError, "eps must be positive"),
+        ([X], {"momentum": float("inf")}, ValueError, "momentum must be finite"),
+        ([X], {"activation": "gelu"}, ValueError, "not 'gelu'"),
+        ([X], {"running_var": torch.ones(3)}, ValueError, r"running_var has shape \(3,\)"),
+        ([X], {"running_mean": torch.ones(8)[::2]}, ValueError, r"its stride is \(2,\)"),
+        ([X], {"running_mean": torch.ones(1).expand(4)}, ValueError, r"its stride is \(0,\)"),
+        ([X], {"running_mean": None}, ValueError, "both running_mean and running_var"),
+        ([X], {"running_mean": torch.ones(4, requires_grad=True)}, ValueError, "requires a gradient"),
+        ([X], {"num_batches_tracked": torch.tensor(0.0)}, TypeError, "num_batches_tracked must have dtype"),
+        ([X.half()], {"bias": nn.Parameter(torch.ones(4).half())}, TypeError, "but bias has torch.float16"),
+    ],
+)
+def test_bad_call(arguments, changes, error, message):
+    layer = make_layer(4)
+    layer(X)  # a good call must not vouch for the bad one
+    for name, value in changes.items():
+        setattr(layer, name, value)
+    before = {name: value.clone() for name, value in layer.state_dict().items()}
+    with pytest.raises(error, match=message):
+        layer(*arguments)
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+def test_freed_storage():
+    with pytest.raises(ValueError, match="storage freed"):
+        make_layer(4)(freed(X))
+    with pytest.raises(ValueError, match="storage freed"):
+        batch_norm(X, None, None, freed(torch.ones(4)), training=True)
+
+
+@pytest.mark.parametrize(("name", "dimensions"), [("1d", 4), ("2d", 3), ("3d", 4)])
+def test_wrong_rank(name, dimensions):
+    with pytest.raises(ValueError, match=rf"input \(got {dimensions}D input\)"):
+        getattr(syncnorm, f"SyncBatchNorm{name}")(2)(torch.ones([2] * dimensions))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_features": 0}, "at least 1"),
+        ({"activation": "ReLU"}, "activation must be"),
+        ({"activation": "leaky_relu", "negative_slope": float("nan")}, "must be finite"),
+        ({"use_global_stats": True, "track_running_stats": False}, "needs running statistics"),
+        ({"process_group": "rack"}, "process_group"),
+    ],
+)
+def test_bad_construction(options, message):
+    with pytest.raises(ValueError, match=message):
+        syncnorm.SyncBatchNorm(**{"num_features": 4} | options)
+
+
+def test_evaluation_needs_running_statistics():
+    with pytest.raises(ValueError, match="running_mean and running_var are needed"):
+        batch_norm(X, None, None)
+
+
+def test_changing_the_input_before_backward_is_noticed():
+    x = X.clone().requires_grad_() * 2
+    y = make_layer(4)(x)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_graph_that_read_a_buffer_notices_its_update():
+    layer = make_layer(4)
+    penalty = (layer.weight * layer.running_var).sum()
+    layer(X)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        penalty.backward()
+
+
+def test_torchs_converter_cannot_drop_an_activation():
+    with pytest.raises(RuntimeError, match=r"would drop .*relu"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(syncnorm.SyncBatchNorm2d(4, activation="relu")))
+
+
+def test_data_parallel_is_refused_in_training():
+    with pytest.raises(RuntimeError, match="Use DistributedDataParallel"):
+        syncnorm.SyncBatchNorm2d(4)._replicate_for_data_parallel()
