@@ -3,7 +3,7 @@
 import hashlib
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,6 +28,9 @@ class Compiled:
     def count(self, pattern):
         return sum(bool(re.search(pattern, text)) for _, text in self.code)
 
+    def between(self, first, last):
+        return replace(self, code=[line for line in self.code if first <= line[0] <= last])
+
     def loops(self):
         """The body of each backward branch, innermost first."""
         spans = [
@@ -35,8 +38,7 @@ class Compiled:
             for address, text in self.code
             if (target := re.search(r"\bBRA\b.* 0x([0-9a-f]+)", text)) and int(target[1], 16) < address
         ]
-        bodies = [[line for line in self.code if first <= line[0] <= last] for first, last in spans]
-        return [Compiled(self.registers, self.stack, self.shared, body) for body in sorted(bodies, key=len)]
+        return sorted((self.between(*span) for span in spans), key=lambda body: len(body.code))
 
 
 @cache

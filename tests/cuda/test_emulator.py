@@ -21,6 +21,15 @@ BODIES = {
     "early_exit": "if (threadIdx.x == 5) return; __syncthreads();",
     "two_barriers": "if (threadIdx.x % 2) __syncthreads();\n else __syncthreads();",
     "lonely_shuffle": "if (threadIdx.x % 2) __shfl_xor_sync(WHOLE_WARP, 1, 1);",
+    "overrun": "data[threadIdx.x + 1] = 0;",
+    "packet_overrun": "Packet<float>::load(data + 4 * threadIdx.x).store(data + 4 * threadIdx.x);",
+    "missing_barrier": """__shared__ float cells[64];
+        cells[threadIdx.x] = data[threadIdx.x];
+        data[threadIdx.x] = cells[63 - threadIdx.x];""",
+    "missing_fence": """if (blockIdx.x == 0) data[threadIdx.x] = 1;
+        else data[64 + threadIdx.x] = __ldcg(data + threadIdx.x);""",
+    "cached_read": """if (blockIdx.x == 0) data[threadIdx.x] = 1, __threadfence();
+        else data[64 + threadIdx.x] = data[threadIdx.x];""",
     "shared_overrun": "__shared__ float cells[32]; cells[threadIdx.x] = 1; data[0] = cells[0];",
 }
 CODE = runtime.source("") + "".join(
@@ -28,9 +37,9 @@ CODE = runtime.source("") + "".join(
 )
 
 
-def run(name, data=None, *extra, blocks=1, order=None):
+def run(name, data=None, *extra, blocks=1, order=None, checked=False):
     data = torch.arange(64.0) if data is None else data
-    with emulate_cuda(order):
+    with emulate_cuda(order, checked=checked):
         runtime.Kernel(CODE, name, data.device)((blocks,), (64,), data.data_ptr(), *extra, shared=256)
     return data
 
@@ -71,6 +80,23 @@ def test_faults_are_reported_and_survived(name, fault):
     with pytest.raises(KernelFault, match=fault):
         run(name)
     assert run("warp_sum")[0] == 496
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "blocks", "fault"),
+    [
+        ("overrun", 64, 1, "outside every tensor"),
+        ("packet_overrun", 255, 1, "outside every tensor"),
+        ("race", 64, 1, "race in global"),
+        ("missing_barrier", 64, 1, "race in shared"),
+        ("missing_fence", 128, 2, "race in global"),
+        ("cached_read", 128, 2, "L1 cache"),
+    ],
+)
+def test_the_checker_finds_overruns_and_races(name, size, blocks, fault):
+    with pytest.raises(KernelFault, match=fault):
+        run(name, torch.zeros(size), blocks=blocks, order=ASCENDING, checked=True)
+    assert run("reverse", checked=True)[0] == 63
 
 
 def test_arguments_must_match_the_signature():

@@ -28,6 +28,12 @@ class Gpu:
         self.index = None  # of the current device; a CPU tensor's is None
         self.stream = 0
         self.capturing = False
+        self.storages = None  # when checked, all whose address was taken
+
+    def note_address(self, tensor):
+        storage = tensor.untyped_storage()
+        self.storages[storage.data_ptr()] = storage
+        return torch._C.TensorBase.data_ptr(tensor)
 
     def _cuda_getDevice(self):
         return self.index
@@ -63,11 +69,13 @@ _CUPY = SimpleNamespace(
 
 
 @contextmanager
-def emulate_cuda(order=None, multiprocessors=4):
+def emulate_cuda(order=None, multiprocessors=4, checked=False):
     """Sends CPU tensors to the CUDA kernels, and yields the `Gpu`.
 
     `order` is that of blocks and threads: ASCENDING, DESCENDING, or a larger seed for a shuffle. By
     default it changes at each launch. Meanwhile `torch.empty` gives NaN, so a missed write shows.
+
+    `checked` fails a launch that races or leaves its tensors. It is slow, and frees no tensor until the end.
     """
     if build.COMPILER is None:
         pytest.skip("the CUDA emulator needs g++")
@@ -79,6 +87,9 @@ def emulate_cuda(order=None, multiprocessors=4):
         patch.setattr(runtime, "cuda", gpu)
         patch.setattr(runtime, "_C", gpu)
         patch.setitem(kernels.BACKENDS, "cpu", kernels.BACKENDS["cuda"])
+        if checked:
+            gpu.storages = {}
+            patch.setattr(torch.Tensor, "data_ptr", lambda tensor: gpu.note_address(tensor))
         kernels.plans.clear()
         torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public call imports Inductor
         try:

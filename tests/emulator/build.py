@@ -19,6 +19,7 @@ FLAGS = ["-std=c++17", "-O1", "-march=native", "-fPIC", "-fno-exceptions", "-U_F
 KERNEL_FLAGS = [
     *("-I", HERE / "include", "-include", "device.h"),
     *("-fno-strict-aliasing", "-fno-math-errno", "-fvisibility=hidden", "-fno-gnu-unique"),
+    *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
     "-fsanitize=alignment,bounds,shift-exponent,integer-divide-by-zero",
 ]
 
@@ -51,7 +52,7 @@ def _library(key, make):
 
 @cache
 def scheduler():
-    library = _library("", lambda path: _compiler(*FLAGS, "-shared", HERE / "scheduler.cpp", "-o", path))
+    library = _library("", lambda path: _compiler(*FLAGS, "-shared", *HERE.glob("*.cpp"), "-o", path))
     library.launch.restype = ctypes.c_char_p
     return library
 
@@ -61,7 +62,7 @@ def kernels(code):
     def make(path):
         text = re.sub(
             r"extern __shared__ (?:__align__\(\d+\) )?([\w: ]+) (\w+)\[\];",
-            r"\1* \2 = reinterpret_cast<\1*>(emulator::dynamic_shared);",
+            r"\1* \2 = reinterpret_cast<\1*>(emulator::builtins.dynamic_shared);",
             code,
         )
         flags = [*FLAGS, *KERNEL_FLAGS, "-x", "c++", "-"]

@@ -8,8 +8,6 @@
 #include <string.h>
 #include <ucontext.h>
 
-dim3 threadIdx, blockIdx, blockDim, gridDim;
-
 namespace {
 
 constexpr int MOST_THREADS = 1024, STACK_BYTES = 64 << 10, DYNAMIC_BYTES = 48 << 10;
@@ -27,6 +25,7 @@ struct Fiber {
 
 Fiber fibers[MOST_THREADS];
 alignas(64) char stacks[MOST_THREADS][STACK_BYTES], dynamic_memory[DYNAMIC_BYTES];
+unsigned current_block;
 int threads, current, waiting, votes, result, barrier_line;
 jmp_buf scheduler;
 void (*kernel)(void**);
@@ -77,6 +76,7 @@ dim3 unflatten(unsigned index, dim3 shape) {
 void run_block() {
     unsigned turns[MOST_THREADS];
     arrange(turns, threads);
+    emulator::note_barrier();
     for (int thread = 0; thread < threads; ++thread) fibers[thread].state = READY;
     waiting = votes = 0;
     for (bool moved = true; moved;) {
@@ -85,6 +85,7 @@ void run_block() {
             if (fibers[turns[turn]].state == READY) resume(turns[turn]), moved = true;
         if (waiting < threads) continue;
         for (int thread = 0; thread < threads; ++thread) fibers[thread].state = READY;
+        emulator::note_barrier();
         result = votes;
         waiting = votes = 0;
     }
@@ -96,7 +97,9 @@ void run_block() {
 
 }  // namespace
 
-char* emulator::dynamic_shared = dynamic_memory;
+emulator::Builtins emulator::builtins{.dynamic_shared = dynamic_memory};
+
+unsigned emulator::thread_in_grid() { return current_block * threads + current; }
 
 void emulator::fail(const char* format, ...) {
     va_list values;
@@ -136,6 +139,17 @@ const unsigned long long* emulator::exchange(unsigned mask, unsigned long long v
     return self->received;
 }
 
+// Turns the checker on for the next launch, and tells it of the memory that is not a tensor.
+extern "C" void allow_own_memory(char** bounds, int dynamic_bytes) {
+    constexpr int SHARED = 1, PRIVATE = 2;
+    allow(stacks[0], stacks[0] + sizeof stacks, PRIVATE);
+    allow((char*)&emulator::builtins, (char*)(&emulator::builtins + 1), PRIVATE);
+    allow(bounds[0], bounds[1], SHARED);
+    allow(dynamic_memory, dynamic_memory + dynamic_bytes, SHARED);
+    allow((char*)fibers, (char*)(fibers + MOST_THREADS), PRIVATE);
+    allow(bounds[2], bounds[0], PRIVATE);  // the kernel's constants
+}
+
 // Returns what went wrong, or an empty string. `shared` bounds the kernel's static shared memory.
 extern "C" const char* launch(void (*entry)(void**), void** packed, const dim3* shape, char** shared,
                               int dynamic_bytes, unsigned long long chosen_order) {
@@ -147,13 +161,15 @@ extern "C" const char* launch(void (*entry)(void**), void** packed, const dim3* 
     unsigned blocks = gridDim.x * gridDim.y * gridDim.z;
     unsigned* turns = static_cast<unsigned*>(malloc(blocks * sizeof(unsigned)));
     arrange(turns, blocks);
+    emulator::begin_watch(blocks, threads);
     for (unsigned turn = 0; turn < blocks && !*message; ++turn) {
-        blockIdx = unflatten(turns[turn], gridDim);
+        blockIdx = unflatten(current_block = turns[turn], gridDim);
         memset(shared[0], 0xff, shared[1] - shared[0]);  // NaN in every floating type
         memset(dynamic_memory, 0xff, dynamic_bytes);
         run_block();
     }
     free(turns);
+    emulator::end_watch();
     if (*message)
         for (Fiber& fiber : fibers) fiber.started = false;
     return message;

@@ -9,6 +9,8 @@ import torch
 
 from tests.emulator import build
 
+GLOBAL, PRIVATE = 0, 2  # kinds of `Region` in checker.cpp
+
 
 class KernelFault(AssertionError):
     """Something that a GPU would have refused, crashed on, or silently got wrong."""
@@ -20,6 +22,7 @@ class Launch:
     grid: tuple
     block: tuple
     stream: int
+    device: int | None
 
 
 def pack(argument):
@@ -41,7 +44,7 @@ class Function:
         described = (ctypes.c_int * 256)()
         count = library[f"describe_{name}"](described)
         self.parameters = [f"{chr(described[2 * i])}{described[2 * i + 1]}" for i in range(count)]
-        self.shared = (ctypes.c_void_p * 2)()
+        self.shared = (ctypes.c_void_p * 3)()
         library.find_shared(self.shared)
 
     @property
@@ -63,8 +66,16 @@ class Function:
         pointers = (ctypes.c_void_p * len(values))(*[value.ctypes.data for value in values])
         shape = (ctypes.c_uint * 6)(*grid, *block)
         order = ctypes.c_ulonglong(next(self.gpu().orders))
-        self.gpu().launches.append(Launch(self.name, grid, block, stream.ptr))
+        self.gpu().launches.append(Launch(self.name, grid, block, stream.ptr, self.gpu().index))
         scheduler = build.scheduler()
+        if self.gpu().storages is not None:
+            scheduler.allow_own_memory(self.shared, shared_mem)
+            regions = [(ctypes.addressof(pointers), ctypes.sizeof(pointers), PRIVATE)]
+            regions += [(value.ctypes.data, value.nbytes, PRIVATE) for value in values]
+            storages = [*reversed(self.gpu().storages.values()), *Runtime.allocations]
+            regions += [(storage.data_ptr(), storage.nbytes(), GLOBAL) for storage in storages]
+            for begin, size, kind in regions:
+                scheduler.allow(ctypes.c_void_p(begin), ctypes.c_void_p(begin + size), kind)
         torch.set_flush_denormal(True)  # CuPy's -ftz=true
         fault = scheduler.launch(self.entry, pointers, shape, self.shared, shared_mem, order)
         torch.set_flush_denormal(False)
@@ -93,7 +104,7 @@ class Runtime:
     allocations = []  # noqa: RUF012 (never freed, like the product's)
 
     def malloc(self, size):
-        self.allocations.append(torch.full((size,), 0xFF, dtype=torch.uint8))
+        self.allocations.append(torch.full((size,), 0xFF, dtype=torch.uint8).untyped_storage())
         return self.allocations[-1].data_ptr()
 
     def memsetAsync(self, address, value, size, stream):

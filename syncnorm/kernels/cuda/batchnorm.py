@@ -20,7 +20,7 @@ _MASK_HEADER = 2  # int64 words; `MaskHeader` in mask.cuh
 
 def source(dtype: torch.dtype, layout: geometry.Layout, *, sums: bool) -> str:
     """The code of both directions' sums, or of both directions' outputs."""
-    lanes, columns = geometry.lanes(dtype.itemsize), layout.columns
+    lanes = geometry.lanes(dtype.itemsize)
     files = "reduce.cuh batchnorm_sums.cu" if sums else "batchnorm_outputs.cu"
     return runtime.source(
         f"mask.cuh walk.cuh packets.cuh channels.cuh {files}",
@@ -29,7 +29,7 @@ def source(dtype: torch.dtype, layout: geometry.Layout, *, sums: bool) -> str:
         OPTIONS,
         geometry.WALK,
         ELEMENT=dtype,
-        COLUMNS=columns,
+        COLUMNS=layout.columns,
         RAGGED=layout.ragged,
         ANY_SIZE=layout.any_size,
         LANES=lanes,
@@ -37,7 +37,7 @@ def source(dtype: torch.dtype, layout: geometry.Layout, *, sums: bool) -> str:
         DEPTH=geometry.DEPTH,
         THREADS=geometry.THREADS,
         FAN_IN=geometry.FAN_IN,
-        MOST_CELLS=geometry.STRIP * lanes if columns else geometry.THREADS // geometry.SMALLEST_TEAM + 1,
+        MOST_CELLS=geometry.most_cells(layout, lanes),
         FORWARD_BLOCKS=geometry.resident_blocks(layout, sums=sums, forward=True),
         BACKWARD_BLOCKS=geometry.resident_blocks(layout, sums=sums, forward=False),
     )

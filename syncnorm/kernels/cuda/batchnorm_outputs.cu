@@ -86,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) normalize(
                     if (y[lane] <= 0) y[lane] = leak(y[lane], slope);
             }
             if (call.mask) clear_masked(y, sample.keep);
-            store(call.y, sample, y);
+            store(g, call.y, sample, y);
         });
 }
 
@@ -118,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) propagate
         inputs.round(g, walk, [&](Sample& sample) {
             gate_gradient(sample, gate, slope, [&](int lane) -> Affine { return corrections.at(sample, lane); });
             if (call.mask) clear_masked(sample.other, sample.keep);
-            if (call.dresidual) store(call.dresidual, sample, sample.other);
+            if (call.dresidual) store(g, call.dresidual, sample, sample.other);
             if (!call.dx) return;
             real dx[LANES];
 #pragma unroll
@@ -128,6 +128,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) propagate
                 dx[lane] = c.gain * sample.other[lane];
             }
             if (call.mask) clear_masked(dx, sample.keep);
-            store(call.dx, sample, dx);
+            store(g, call.dx, sample, dx);
         });
 }

@@ -28,6 +28,15 @@ class Layout(NamedTuple):
     any_size: bool
 
 
+LAYOUTS = [
+    Layout(columns=False, ragged=False, any_size=False),
+    Layout(columns=False, ragged=True, any_size=False),
+    Layout(columns=False, ragged=True, any_size=True),
+    Layout(columns=True, ragged=False, any_size=False),
+    Layout(columns=True, ragged=False, any_size=True),
+]
+
+
 @dataclass(frozen=True)
 class Geometry:
     layout: Layout
@@ -40,6 +49,11 @@ class Geometry:
 def lanes(itemsize: int) -> int:
     """Elements in a packet: 16 bytes' worth, and never more than a chunk."""
     return min(16 // itemsize, CHUNK)
+
+
+def most_cells(layout: Layout, width: int) -> int:
+    """The channels that a block can meet: its own, and the one that a ragged plane spills into."""
+    return STRIP * width if layout.columns else THREADS // SMALLEST_TEAM + 1
 
 
 def resident_blocks(layout: Layout, *, sums: bool, forward: bool) -> int:

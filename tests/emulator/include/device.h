@@ -18,6 +18,8 @@
 #define __syncthreads_count(vote) emulator::barrier(__FILE__, __LINE__, vote)
 #define __syncthreads_or(vote) (emulator::barrier(__FILE__, __LINE__, vote) != 0)
 
+#define UNWATCHED __attribute__((no_sanitize("thread")))
+
 using size_t = decltype(sizeof 0);
 constexpr int warpSize = 32;
 
@@ -60,12 +62,15 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 inline bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
 inline void __syncwarp(unsigned mask = ~0u) { emulator::exchange(mask, 0); }
-inline void __threadfence() {}
+inline void __threadfence() { emulator::fence(); }
 inline void __threadfence_block() {}
-inline void __threadfence_system() {}
+inline void __threadfence_system() { emulator::fence(); }
 
 template <class T> T __ldg(const T* from) { return *from; }
-template <class T> T __ldcg(const T* from) { return *from; }
+template <class T> UNWATCHED T __ldcg(const T* from) {
+    emulator::note_uncached_read(from, sizeof(T));
+    return *from;
+}
 
 #define MIN_MAX(T) \
     inline T min(T a, T b) { return a < b ? a : b; } \
@@ -73,7 +78,8 @@ template <class T> T __ldcg(const T* from) { return *from; }
 MIN_MAX(int) MIN_MAX(unsigned) MIN_MAX(long long) MIN_MAX(unsigned long long)
 
 #define ATOMIC(name, updated) \
-    template <class T, class U> T atomic##name(T* at, U given) { \
+    template <class T, class U> UNWATCHED T atomic##name(T* at, U given) { \
+        emulator::note_atomic(at, sizeof(T)); \
         T old = *at, value = given; \
         *at = updated; \
         return old; \
@@ -148,5 +154,5 @@ template <class... Parameters> int describe(void (*)(Parameters...), int* out) {
     EXPORTED void call_##name(void** arguments) { emulator::call(name, arguments); } \
     EXPORTED int describe_##name(int* out) { return emulator::describe(name, out); }
 
-extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
-EXPORTED void find_shared(char** bounds) { bounds[0] = __bss_start, bounds[1] = _end; }
+extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], __bss_start[], _end[];
+EXPORTED void find_shared(char** bounds) { bounds[0] = __bss_start, bounds[1] = _end, bounds[2] = __ehdr_start; }

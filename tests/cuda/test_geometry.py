@@ -1,0 +1,165 @@
+"""Both sides of every choice that a launch makes, against float64, with races and overruns watched."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from syncnorm.kernels.cuda import geometry, runtime
+from tests.emulator import ASCENDING, DESCENDING, emulate_cuda
+from tests.support.reference import FLOATS, check, draw, make_layer
+
+H100 = 132  # multiprocessors
+
+
+def plan(shape, dtype, multiprocessors, *, sums=True, forward=True):
+    return geometry.plan(shape, geometry.lanes(dtype.itemsize), multiprocessors, sums=sums, forward=forward)
+
+
+def walk(launch):
+    return np.frombuffer(launch.packed, geometry.WALK.dtype)[0]
+
+
+def check_plain_and_fused(shape, dtype, device):
+    check(make_layer(shape[1], momentum=None), draw([shape], dtype), device)
+    check(make_layer(shape[1], activation="relu"), draw([shape], dtype, residual=True, masked=True), device)
+
+
+# A choice: the multiprocessors, the shapes on either side for packets of w, and what differs there.
+CHOICES = {
+    "columns or planes": (H100, lambda w: [(8, 5, 7), (8, 5, 8)], lambda p: p.layout.columns),
+    "ragged planes": (H100, lambda w: [(3, 8, 16), (3, 8, 17)], lambda p: p.layout.ragged),
+    "planes end in a packet": (H100, lambda w: [(2, 4, 9), (3, 3, 9)], lambda p: p.layout.any_size),
+    "rows end in a packet": (H100, lambda w: [(8, 3, 1), (9, 3, 1)], lambda p: p.layout.any_size),
+    "rows joined": (H100, lambda w: [(40, 16, 1), (40, 15, 1)], lambda p: walk(p)["pitch"] > 16),
+    "strips": (H100, lambda w: [(20, 16 * w, 1), (20, 16 * w + 8, 1)], lambda p: p.grid[0]),
+    "a channel in two strips": (
+        H100,
+        lambda w: [(24, 2 * w - 1, 1), (24, 2 * w + 1, 1)],
+        lambda p: p.grid[0],
+    ),
+    "team by work": (H100, lambda w: [(1, 3, 32 * w), (1, 3, 32 * w + 8)], lambda p: p.block),
+    "team by channels": (1, lambda w: [(2, 3, 512 * w), (2, 4, 512 * w)], lambda p: p.block),
+    "a second group": (H100, lambda w: [(8, 32, 9), (8, 33, 9)], lambda p: p.grid[0]),
+    "split planes": (H100, lambda w: [(1, 2, 4096 * w), (1, 2, 4096 * w + 8)], lambda p: p.grid[1]),
+    "split rows": (H100, lambda w: [(256, 16 * w, 1), (257, 16 * w, 1)], lambda p: p.grid[1]),
+    "a second run": (1, lambda w: [(512, 48 * w, 1), (513, 48 * w, 1)], lambda p: walk(p)["rounds"] > 8),
+    "two levels of planes": (
+        H100,
+        lambda w: [(32, 1, 1024 * w), (32, 1, 1024 * w + 1)],
+        lambda p: p.grid[1] > geometry.FAN_IN,
+    ),
+    "two levels of joined rows": (
+        H100,
+        lambda w: [(10240 * w, 3, 1), (11265 * w, 3, 1)],
+        lambda p: p.grid[1] > geometry.FAN_IN,
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("choice", CHOICES)
+def test_both_sides_of_each_choice(choice, dtype, checked_device, plan_as_if):
+    multiprocessors, shapes_for, feature = CHOICES[choice]
+    shapes = shapes_for(geometry.lanes(dtype.itemsize))
+    assert len({feature(plan(shape, dtype, multiprocessors)) for shape in shapes}) == 2
+    plan_as_if(multiprocessors)
+    for shape in shapes:
+        check_plain_and_fused(shape, dtype, checked_device)
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 64), (3, 8, 49), (70, 24, 1)])
+def test_wide_offsets_serve_whole_packets_too(shape, checked_device, plan_as_if, monkeypatch):
+    monkeypatch.setattr(geometry, "NARROW_REACH", 0)
+    plan_as_if(4)
+    assert plan(shape, torch.float32, 4).layout.any_size
+    check_plain_and_fused(shape, torch.float32, checked_device)
+
+
+@settings(max_examples=60)
+@given(
+    shape=st.tuples(st.integers(2, 40), st.integers(1, 70), st.integers(1, 9) | st.integers(1, 70)),
+    dtype=st.sampled_from(FLOATS),
+    multiprocessors=st.sampled_from([1, 3, H100]),
+    activation=st.sampled_from([None, "relu", "leaky_relu"]),
+    residual=st.booleans(),
+    masked=st.booleans(),
+    training=st.booleans(),
+)
+def test_any_shape_when_emulated(shape, dtype, multiprocessors, activation, residual, masked, training):
+    torch.manual_seed(0)
+    shards = draw([shape], dtype, residual=residual, masked=masked and shape[0] * shape[2] > 16)
+    layer = make_layer(shape[1], torch.promote_types(dtype, torch.float32), activation=activation)
+    with emulate_cuda(multiprocessors=multiprocessors, checked=True):
+        check(layer.train(training), shards, "cpu")
+
+
+extents = st.integers(0, 34).flatmap(lambda bits: st.integers(1, 2**bits))
+
+
+@settings(max_examples=500)
+@given(
+    shape=st.tuples(extents, extents, extents).filter(
+        lambda shape: math.prod(shape) < 2**38 and shape[1] < 2**31
+    ),
+    dtype=st.sampled_from(FLOATS),
+    multiprocessors=st.integers(1, 1000),
+    sums=st.booleans(),
+    forward=st.booleans(),
+)
+def test_every_plan_can_be_launched(shape, dtype, multiprocessors, sums, forward):
+    launch = plan(shape, dtype, multiprocessors, sums=sums, forward=forward)
+    (groups, splits), threads = launch.grid, math.prod(launch.block)
+    assert launch.layout in geometry.LAYOUTS
+    assert 1 <= groups < 2**31 and 1 <= splits <= geometry.FAN_IN**2
+    assert launch.cells < threads <= geometry.THREADS
+    assert launch.cells + launch.layout.ragged <= geometry.most_cells(
+        launch.layout, geometry.lanes(dtype.itemsize)
+    )
+    assert splits == 1 or 1 + 2 * groups * math.ceil(splits / geometry.FAN_IN) <= runtime.TICKETS
+    assert launch.layout.any_size or math.prod(shape) < 2**31
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 2500), (9, 3, 49), (12000, 8, 1), (9000, 13, 1), (40, 48, 4)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)  # float64 rounds nothing away
+def test_the_order_of_blocks_and_threads_changes_no_bit(shape, dtype):
+    (shard,) = draw([shape], dtype, residual=True, masked=True)
+
+    def results(order):
+        torch.manual_seed(1)
+        layer = make_layer(shape[1], dtype, activation="relu", momentum=None)
+        x, residual = shard.x.clone().requires_grad_(), shard.residual.clone().requires_grad_()
+        with emulate_cuda(order, H100):
+            y = layer(x, residual, shard.mask)
+            return [
+                y,
+                *torch.autograd.grad(y, [x, residual, *layer.parameters()], shard.dy),
+                *layer.buffers(),
+            ]
+
+    first = results(ASCENDING)
+    for order in DESCENDING, 2, 3:
+        torch.testing.assert_close(results(order), first, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("shape", [(2**15 + 1, 2, 2**16 + 1), (2**26 + 1, 64)], ids=["planes", "columns"])
+def test_offsets_past_32_bits_when_emulated(shape):
+    x = torch.zeros(shape, dtype=torch.bfloat16)
+    x[-1, -1] = 64
+    count, layer = x.numel() // shape[1], make_layer(shape[1], momentum=1.0, affine=False)
+    with emulate_cuda(), torch.no_grad():
+        y = layer(x)
+    mean = 64 / shape[0]
+    variance = 64 * mean - mean**2
+    assert (
+        layer.running_mean[-1].item() == pytest.approx(mean, rel=1e-6) and not layer.running_mean[:-1].any()
+    )
+    assert layer.running_var[-1].item() == pytest.approx(variance * count / (count - 1), rel=1e-6)
+    expected = (x[[0, -2, -1], -1].double() - mean) / (variance + layer.eps) ** 0.5
+    torch.testing.assert_close(y[[0, -2, -1], -1], expected.bfloat16())
+    assert not y[-1, :-1].any()

@@ -1,0 +1,119 @@
+"""What only a real GPU can show: streams, devices, graphs and the transports' device paths."""
+
+import copy
+
+import pytest
+import torch
+
+from tests.support.jobs import run_job
+from tests.support.reference import channels_last, check, contiguous, draw, make_layer
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+SHAPE = (16, 8, 56, 56)  # few channels, so that many blocks share each and tickets are needed
+both_layouts = pytest.mark.parametrize("arrange", [contiguous, channels_last])
+
+
+def step(layer, x, dy):
+    x = x.detach().requires_grad_()
+    y = layer(x, x)
+    return [
+        y.detach(),
+        *torch.autograd.grad(y, [x, *layer.parameters()], dy),
+        *map(torch.clone, layer.buffers()),
+    ]
+
+
+def setting(arrange):
+    """Two equal layers, an input and a gradient. The first step compiles, which takes time."""
+    x, dy = (arrange(torch.randn(SHAPE, device="cuda")) for _ in range(2))
+    layer = make_layer(SHAPE[1], activation="relu", momentum=None).cuda()
+    step(layer, x, dy)
+    return layer, copy.deepcopy(layer), x, dy
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@both_layouts
+def test_reruns_are_bit_identical(arrange):
+    layer, twin, x, dy = setting(arrange)
+    expected = step(twin, x, dy)
+    for _ in range(50):
+        assert_identical(step(copy.deepcopy(layer), x, dy), expected)
+
+
+@both_layouts
+def test_kernels_follow_a_side_stream(arrange):
+    layer, twin, x, dy = setting(arrange)
+    expected, late = step(twin, x, dy), torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)  # a kernel on any other stream would find zeros
+        actual = step(layer, late.copy_(x), dy)
+    torch.cuda.synchronize()
+    assert_identical(actual, expected)
+
+
+@both_layouts
+def test_streams_at_once_do_not_share_tickets(arrange):
+    layer, twin, x, dy = setting(arrange)
+    expected = [step(twin, x, dy) for _ in range(10)]
+    lanes = [(torch.cuda.Stream(), copy.deepcopy(layer), []) for _ in range(4)]
+    torch.cuda.synchronize()
+    for stream, own_layer, results in lanes:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            results += [step(own_layer, x, dy) for _ in expected]
+    torch.cuda.synchronize()
+    for _, _, results in lanes:
+        assert_identical(results, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_the_current_one():
+    for device in "cuda:0", "cuda:1":
+        check(make_layer(SHAPE[1]), draw([SHAPE]), device)
+    assert torch.cuda.current_device() == 0
+
+
+def check_replays(arrange):
+    layer, twin, x, dy = setting(arrange)
+    step(layer, x, dy), step(twin, x, dy)  # each layer's first exchange sets up what capture cannot
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(layer, x, dy)
+    for _ in range(3):
+        x.normal_(3, 2)
+        graph.replay()
+        assert_identical(captured, step(twin, x, dy))
+
+
+@both_layouts
+def test_a_graph_replays_on_new_data(arrange):
+    check_replays(arrange)
+
+
+def in_a_world_of_one(transport, statements):
+    """In a job of its own, because starting a transport changes the process for good."""
+    script = f"""if True:
+        import pytest, syncnorm, syncnorm.comm
+        from tests.cuda.test_on_gpu import *
+        syncnorm.init(transport={transport!r})
+        with syncnorm.comm.force({transport!r}):
+            check(make_layer(SHAPE[1]), draw([SHAPE]), "cuda")
+            {statements}
+    """
+    done = run_job(1, "-c", script)
+    assert done.returncode == 0, done.stdout
+
+
+def test_nccl_adds_and_can_be_captured():
+    in_a_world_of_one("torch", "assert 'nccl' in torch.distributed.get_backend(); check_replays(contiguous)")
+
+
+def test_mpi_adds_and_refuses_capture():
+    in_a_world_of_one(
+        "mpi", "pytest.raises(syncnorm.comm.JobError, check_replays, contiguous).match('capture')"
+    )
