@@ -86,7 +86,7 @@ def _gather(source: str, entries: Iterable[tuple[str, str]]) -> list[Host]:
 def _parse(entry: str) -> Host:
     if "\0" in entry:
         raise ValueError("this is not UTF-8 text; save the file as UTF-8")
-    first, *words = " ".join(entry.split()).replace(" =", "=").replace("= ", "=").replace(": ", ":").split()
+    first, *words = re.sub(r" ?([:=]) ?", r"\1", " ".join(entry.split())).split()
     name, colon, slots = first.partition(":")
     if "@" in name:
         raise ValueError(f"{first[:80]!r} names a user; set User for this host in ~/.ssh/config instead")

@@ -51,7 +51,9 @@ def launch(
     hostfile: Annotated[Path | None, typer.Option(help="A host file of MPICH or Open MPI.")] = None,
     bind: Annotated[bool, typer.Option("--bind", help="Pin each rank to its share of the cores.")] = False,
     label: Annotated[bool, typer.Option(help="Start each line of output with its rank.")] = True,
-    log_dir: Annotated[Path | None, typer.Option(help="Also append output to rankN.log here.")] = None,
+    log_dir: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Also append output to rankN.log here.")
+    ] = None,
     grace: Annotated[
         int, typer.Option(min=0, help="Seconds that ranks get to stop after Ctrl-C or SIGTERM.")
     ] = GRACE_SECONDS,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import time
 from io import FileIO
 
@@ -11,7 +12,10 @@ _HOLD_BYTES = 2**16
 
 def write_all(descriptor: int, data: bytes) -> None:
     while data:
-        data = data[os.write(descriptor, data) :]
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:  # mpiexec may make a stream that we share with it non-blocking
+            select.select([], [descriptor], [])
 
 
 class Stream:

@@ -27,9 +27,28 @@ _PIPE_BYTES = 2**20
 _EXIT_SECONDS = 3  # for a failed script to print its traceback and run its exit handlers
 
 
-def run(task: Task, launch: Launch) -> int:
+class Signals:
+    """Collects the signals for the child."""
+
+    def __init__(self, disguises: dict[int, int]) -> None:
+        self.pending: list[int] = []
+        self.stop: int | None = None
+        self._disguises = disguises
+        for number in (*_STOPS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, *disguises):
+            signal.signal(number, self._note)
+
+    def _note(self, arrived: int, _: FrameType | None) -> None:
+        meant = self._disguises.get(arrived, arrived)
+        if meant in _STOPS:
+            # Slurm signals the ranks and the launcher alike, and a second request would interrupt the first.
+            if self.stop:
+                return
+            self.stop = meant
+        self.pending.append(meant)
+
+
+def run(task: Task, launch: Launch, signals: Signals) -> int:
     """Runs the program to its end. Returns its code, or minus the signal that ended it."""
-    pending = _catch_signals(dict(task.disguises))
     _divide_cores(task, launch)
     _keep_freed_memory()
     log = _open_log(task.log_folder, launch.rank) if task.log_folder else None
@@ -44,8 +63,8 @@ def run(task: Task, launch: Launch) -> int:
         pipes.register(pipe, selectors.EVENT_READ, stream.write)
     deadline = math.inf
     while child.poll() is None and os.getppid() == parent and time.monotonic() < deadline:
-        while pending:
-            child.send_signal(pending.pop(0))
+        while signals.pending:
+            child.send_signal(signals.pending.pop(0))
         _pump(pipes, timeout=0.05)
         for stream in streams:
             stream.release_stale()
@@ -82,24 +101,6 @@ def _pump(pipes: selectors.BaseSelector, timeout: float) -> None:
             key.data(data)
         else:
             pipes.unregister(key.fileobj)
-
-
-def _catch_signals(disguises: dict[int, int]) -> list[int]:
-    """A list that fills with the signals for the child."""
-    pending: list[int] = []
-    stopping = False
-
-    def note(arrived: int, _: FrameType | None) -> None:
-        nonlocal stopping
-        meant = disguises.get(arrived, arrived)
-        # Slurm signals the ranks and the launcher alike, and a second request would interrupt the first.
-        if not (stopping and meant in _STOPS):
-            pending.append(meant)
-        stopping |= meant in _STOPS
-
-    for number in (*_STOPS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, *disguises):
-        signal.signal(number, note)
-    return pending
 
 
 def _divide_cores(task: Task, launch: Launch) -> None:
@@ -140,12 +141,14 @@ def _open_log(folder: str, rank: int) -> FileIO:
 
 def main() -> None:
     task, launch, host = Task.decode(sys.argv[1:]), detect_launch(), socket.gethostname()
+    signals = Signals(dict(task.disguises))
     try:
-        returncode = run(task, launch)
+        returncode = run(task, launch, signals)
     except OSError as error:
         write_all(2, os.fsencode(f"syncnorm: rank {launch.rank} on {host}: {error}\n"))
         returncode = 1
-    if returncode:
+    # A rank that mpiexec terminated is not the cause, and its code must not pass for the job's.
+    if returncode and -returncode != signals.stop:
         write_all(2, failure_report(task.job, launch.rank, host, exit_code(returncode), max(0, -returncode)))
     sys.exit(exit_code(returncode))
 

@@ -60,6 +60,7 @@ class Supervisor:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
         relay.join(_CLEANUP_SECONDS)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # an exiting Python drops its handlers
         if forced:  # what ranks report from here on is our own doing
             return failure or 128 + (self._stop or signal.SIGKILL)
         if self._failure is None and self._stop and starter.returncode:

@@ -1,0 +1,190 @@
+"""`syncnorm launch` on real processes, with the MPI that MPI4PY_LIBMPI chooses."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.cli.running import LAUNCH, RANK, Running, facts, wait_until
+from tests.support.jobs import MPIEXEC, ROOT, run
+
+AWKWARD = [
+    *["two words", "", "it's", '"quoted"', "$HOME", "$(touch pwned)", "`id`", "a;b|c&", "*", "back\\slash"],
+    *[":", "--", "-n", "7", "--help", "--mca", "btl", "none", "new\nline", "naïve 图", os.fsdecode(b"\xff")],
+]
+UNSET = {"OMP_NUM_THREADS": "", "MKL_NUM_THREADS": ""}
+CORES = sorted(os.sched_getaffinity(0))
+
+
+def test_arguments_and_folder_reach_every_rank_unchanged(tmp_path):
+    folder = tmp_path / "my $runs; 'here'"
+    folder.mkdir()
+    shutil.copy(RANK, folder / "-odd name.py")
+    arguments = ["-odd name.py", "describe", *AWKWARD, *map(str, range(2000))]
+    # PATH lacks the environment, and offers Debian's mpiexec.
+    job = run([*LAUNCH, "-n", 3, "--", *arguments], cwd=folder, env=UNSET | {"PATH": "/usr/bin:/bin"})
+    assert job.returncode == 0, job.stdout
+    ranks = facts(job.stdout)
+    assert [(rank["rank"], rank["size"]) for rank in ranks] == [(0, 3), (1, 3), (2, 3)]
+    for rank in ranks:
+        assert rank["argv"] == arguments
+        assert rank["folder"] == rank["path"] == str(folder)
+        assert rank["cores"] == CORES
+        assert 1 <= int(rank["OMP_NUM_THREADS"]) <= max(1, len(CORES) // 3)
+    assert not list(tmp_path.rglob("pwned"))
+
+
+def test_a_module_runs_with_the_users_own_settings():
+    settings = {"OMP_NUM_THREADS": "5", "MALLOC_ARENA_MAX": "2", "PYTHON": sys.executable}
+    job = run(
+        [ROOT / "launch/local.sh", "-n", 2, "-m", "tests.cli.rank_script", "describe", "-m"], env=settings
+    )
+    for rank in facts(job.stdout):
+        assert rank["argv"] == [str(RANK), "describe", "-m"]
+        assert (rank["OMP_NUM_THREADS"], rank["MALLOC_MMAP_MAX_"]) == ("5", None)
+
+
+@pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
+def test_bind_gives_each_rank_cores_of_its_own():
+    first, second = facts(run([*LAUNCH, "-n", 2, "--bind", RANK, "describe"]).stdout)
+    assert sorted(first["cores"] + second["cores"]) == CORES
+
+
+def test_without_gpus_the_default_is_one_rank_inside_the_launchers_cores():
+    command = ["taskset", "-c", CORES[-1], *LAUNCH, RANK, "describe"]
+    (rank,) = facts(run(command, env=UNSET | {"CUDA_VISIBLE_DEVICES": ""}).stdout)
+    assert (rank["cores"], rank["OMP_NUM_THREADS"]) == (CORES[-1:], "1")
+
+
+def test_lines_are_whole_and_labelled_and_logs_are_appended(tmp_path):
+    (tmp_path / "rank0.log").write_text("an earlier run\n")
+    command = [*LAUNCH, "-n", "2", "--log-dir", tmp_path, RANK, "chatter"]
+    job = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=True)
+    for rank in range(2):
+        lines = [line for line in job.stdout.decode().splitlines() if line.startswith(f"[{rank}] ")]
+        assert lines == [*(f"[{rank}] line {n} of {rank}" for n in range(200)), f"[{rank}] no newline"]
+        assert b"[%d] from C \xff\n" % rank in job.stderr
+        log = (tmp_path / f"rank{rank}.log").read_bytes()
+        assert b"\nline 199 of %d\n" % rank in log and b"from C \xff" in log
+    assert (tmp_path / "rank0.log").read_bytes().startswith(b"an earlier run\n")
+
+
+def test_standard_input_reaches_rank_zero():
+    command = [*LAUNCH, "-n", "2", "--no-label", RANK, "echo"]
+    assert (
+        subprocess.run(command, input=b"hello\n", capture_output=True, timeout=120).stdout == b"read hello\n"
+    )
+
+
+def test_spawned_workers_find_the_script():
+    assert run([*LAUNCH, "-n", 2, RANK, "use_workers"]).stdout.count("doubled [42]") == 2
+
+
+@pytest.mark.parametrize(
+    ("how", "code", "shown"),
+    [
+        ("early", 1, "[1] RuntimeError: before MPI"),
+        ("exit", 6, "ended with code 6"),
+        ("killed", 137, "ended with code 137, Killed"),
+        ("abort", 7, ""),
+    ],
+)
+def test_one_failure_ends_all_ranks_despite_live_threads(how, code, shown):
+    with Running([*LAUNCH, "-n", 2, RANK, "fail", how]) as job:
+        assert job.finish(timeout=60) == code, job.output
+        assert shown in job.output
+
+
+@pytest.mark.parametrize(
+    ("sent", "received", "style"),
+    [("SIGTERM", "SIGTERM", "saving"), ("SIGINT", "SIGINT", "prompt"), ("SIGHUP", "SIGTERM", "prompt")],
+)
+def test_each_signal_reaches_every_rank_once(sent, received, style):
+    with Running([*LAUNCH, "-n", 2, RANK, "wait", style]) as job:
+        job.expect("ready", 2)
+        for name in ("SIGUSR1", "SIGUSR2"):
+            job.signal(signal.Signals[name])
+            job.expect(f"got {name}", 2)
+        job.signal(signal.Signals[sent])
+        assert job.finish() == 0, job.output
+        assert job.output.count(f"got {received}") == 2 and job.output.count("got ") == 6
+        assert job.output.count("saved") == (2 if style == "saving" else 0)
+
+
+def test_ctrl_c_interrupts_a_script_without_handlers():
+    with Running([*LAUNCH, "-n", 2, RANK, "wait", "unprepared"]) as job:
+        job.expect("ready", 2)
+        job.signal(signal.SIGINT)
+        assert job.finish() == 130, job.output
+        assert "KeyboardInterrupt" in job.output
+
+
+def test_ranks_that_ignore_a_stop_are_killed_after_the_grace():
+    with Running([*LAUNCH, "-n", 2, "--grace", 0, RANK, "wait", "stubborn"]) as job:
+        job.expect("ready", 2)
+        job.signal(signal.SIGTERM)
+        assert job.finish(timeout=60) == 143, job.output
+
+
+def test_ctrl_z_stops_the_ranks_and_a_second_ctrl_c_kills_them():
+    with Running(["nohup", *LAUNCH, "-n", 2, "--grace", 600, RANK, "wait", "stubborn"]) as job:
+        job.expect("ready", 2)
+        job.signal(signal.SIGHUP)
+        job.signal(signal.SIGTSTP)
+        launcher = psutil.Process(job.process.pid)
+        wait_until(lambda: launcher.status() == psutil.STATUS_STOPPED, launcher.status)
+        ranks = [one for one in job.members() if "syncnorm.cli.script" in one.cmdline()]
+        wait_until(lambda: [rank.status() for rank in ranks] == [psutil.STATUS_STOPPED] * 2, lambda: ranks)
+        job.signal(signal.SIGCONT)
+        job.signal(signal.SIGINT)
+        job.expect("got SIGINT", 2)
+        wait_until(lambda: job.signal(signal.SIGINT) or job.process.poll() is not None, lambda: job.output)
+        assert job.finish() == 130, job.output
+        assert "SIGHUP" not in job.output
+
+
+def test_killing_the_launcher_leaves_no_process():
+    with Running([*LAUNCH, "-n", 2, RANK, "wait", "stubborn"]) as job:
+        job.expect("ready", 2)
+        job.process.kill()
+        assert job.finish() == -signal.SIGKILL
+
+
+def test_a_dry_run_starts_nothing_and_prints_a_command_that_works(tmp_path):
+    logs = tmp_path / "logs"
+    printed = run([*LAUNCH, "-n", 2, "--dry-run", "--log-dir", logs, RANK, "describe", *AWKWARD]).stdout
+    assert not logs.exists()
+    assert facts(run(["sh", "-c", printed]).stdout)[1]["argv"][2:] == AWKWARD
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "cause"),
+    [
+        (["missing.py"], {}, "there is no script 'missing.py'"),
+        (["python", RANK], {}, "leave out python"),
+        (["--hosts", "a", "--hostfile", "b", RANK], {}, "not both"),
+        (["--hosts=-oProxyCommand=id", "--dry-run", RANK], {}, "is not a host name"),
+        (["--mpiexec", "true", RANK], {}, "does not belong to"),
+        (["--log-dir", RANK, RANK], {}, "--log-dir"),
+        ([RANK], {"MPI4PY_LIBMPI": "/no/libmpi.so"}, "finds no MPI library"),
+    ],
+)
+def test_a_request_that_cannot_work_is_refused(arguments, env, cause):
+    job = run([*LAUNCH, "-n", 2, *arguments], env=env)
+    assert job.returncode == 2 and cause in job.stdout and "Traceback" not in job.stdout, job.stdout
+
+
+def test_a_launcher_under_a_launcher_is_refused():
+    job = run([*MPIEXEC, "-n", 2, *LAUNCH, RANK, "describe"])
+    assert job.returncode and "Run `syncnorm launch` once" in job.stdout
+
+
+def test_the_command_line_loads_no_torch():
+    check = (
+        "import sys, syncnorm.cli.app, syncnorm.cli.rank; print({'torch', 'numba', 'numpy'} & {*sys.modules})"
+    )
+    assert run([sys.executable, "-c", check]).stdout == "set()\n"
