@@ -1,24 +1,134 @@
-"""From torch's batch norm layers to the synchronized ones."""
+"""From other batch norm layers to the synchronized ones, and back.
 
-from typing import Any
+A layer changes its class and nothing else, so its identity, parameters, hooks and mode carry over.
+"""
 
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 
-from syncnorm.batchnorm import naming
-from syncnorm.batchnorm.modules import SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d
+from syncnorm import comm
+from syncnorm.batchnorm import fusion, naming
+from syncnorm.batchnorm.counterparts import Unconvertible, original_class, synchronized_class
+from syncnorm.batchnorm.modules import SyncBatchNorm
 
-_COUNTERPARTS: dict[type, type[SyncBatchNorm]] = {
-    nn.BatchNorm1d: SyncBatchNorm1d,
-    nn.BatchNorm2d: SyncBatchNorm2d,
-    nn.BatchNorm3d: SyncBatchNorm3d,
-}
+Model = TypeVar("Model", bound=nn.Module)
+
+# What `SyncBatchNorm._configure` adds to a layer.
+_STATE = ("_site", "activation", "negative_slope", "use_global_stats", "unbiased_running_var")
+
+FOREIGN = "keeps running statistics in code of its own, so they stay local"
 
 
-def convert(model: nn.Module, process_group: Any = None) -> nn.Module:
-    """Makes every batch norm of `model` a synchronized one, in place."""
-    for layer in model.modules():
-        if type(layer) in _COUNTERPARTS:
-            layer.__class__ = _COUNTERPARTS[type(layer)]
-            layer._configure(process_group)
+def convert(model: Model, process_group: Any = None, *, fuse: bool = False) -> Model:
+    """Makes every batch norm in `model` a synchronized one, in place. Returns the model.
+
+    Nothing is communicated. If a layer cannot be converted, a `TypeError` names it and nothing changes.
+    `syncnorm.describe(model)` tells what became of each layer.
+
+    Args:
+        process_group: as for `SyncBatchNorm`. With None, a layer that already has a group keeps it.
+        fuse: also run batch norm → ReLU and batch norm → add → ReLU as one layer, where tracing shows
+            that to be the same computation.
+    """
+    comm.check_group(process_group)
+    classes = _new_classes(model, "convert", lambda module: _class_for(module, process_group))
+    for name, module in model.named_modules():
+        if why_skipped(module) == FOREIGN:
+            warnings.warn(f"{_label(name, module)} {FOREIGN}", stacklevel=2)
+    for layer, cls in classes.items():
+        group = vars(layer).pop("process_group", None)
+        layer.__class__ = cls
+        layer._configure(group if process_group is None else process_group)
+    if process_group is not None:
+        for module in model.modules():
+            if isinstance(module, SyncBatchNorm) and module.process_group is not process_group:
+                module.process_group = process_group
     naming.name_layers(model)
+    if fuse:
+        fusion.fuse(model)
     return model
+
+
+def revert(model: Model) -> Model:
+    """Undoes `convert` in place, fusion included. Returns the model.
+
+    If a layer has a setting that torch's lacks, such as an activation given by hand, a `TypeError` names
+    it and nothing changes.
+    """
+    classes = _new_classes(model, "revert", _class_before)
+    fusion.unfuse(model)
+    for layer, cls in classes.items():
+        group = layer.process_group
+        for name in _STATE:
+            delattr(layer, name)
+        layer.__class__ = cls
+        if isinstance(layer, nn.SyncBatchNorm):
+            layer.process_group = group
+    return model
+
+
+def why_skipped(module: nn.Module) -> str | None:
+    """For a module that looks like a batch norm but that `convert` leaves alone, the reason."""
+    if isinstance(module, _InstanceNorm):
+        return "normalizes each sample by itself"
+    if isinstance(module, _BatchNorm) or "running_mean" not in module._buffers:
+        return None
+    if any("frozen" in cls.__name__.lower() for cls in type(module).__mro__):
+        return "has fixed statistics"
+    return FOREIGN
+
+
+def check_model(model: nn.Module, verb: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{verb} takes a torch.nn.Module, not {type(model).__name__}")
+
+
+def _new_classes(model: nn.Module, verb: str, choose: Callable[[nn.Module], type | None]) -> dict[Any, type]:
+    check_model(model, verb)
+    classes, problems = {}, []
+    for name, module in model.named_modules():
+        try:
+            if cls := choose(module):
+                classes[module] = cls
+        except Unconvertible as problem:
+            problems.append(f"{_label(name, module)} {problem}")
+    if problems:
+        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise TypeError(f"cannot {verb} the model, which is unchanged: {'; '.join(problems[:3])}{more}")
+    return classes
+
+
+def _label(name: str, module: nn.Module) -> str:
+    return f"{name or 'the model'!r} ({type(module).__name__})"
+
+
+def _class_for(module: nn.Module, process_group: Any) -> type | None:
+    if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "num_batches_tracked"):
+        raise Unconvertible("is compiled by TorchScript")
+    if not isinstance(module, _BatchNorm) or isinstance(module, SyncBatchNorm):
+        return None
+    if "forward" in vars(module):
+        raise Unconvertible("has had its forward replaced")
+    cls = synchronized_class(type(module))
+    is_torch_synchronized = isinstance(module, nn.SyncBatchNorm)
+    for name in (*_STATE, "_configure", "_normalize", "_options", "process_group"):
+        if hasattr(module, name) and not (is_torch_synchronized and name == "process_group"):
+            raise Unconvertible(f"has an attribute {name!r}, which the synchronized layer would overwrite")
+    if is_torch_synchronized and process_group is None:
+        comm.check_group(module.process_group)
+    return cls
+
+
+def _class_before(module: nn.Module) -> type | None:
+    if not isinstance(module, SyncBatchNorm):
+        return None
+    if options := module._options():
+        settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        raise Unconvertible(f"has {settings}, which torch's layer would lose")
+    return original_class(type(module))

@@ -1,0 +1,75 @@
+"""Tells what `convert` made of each normalization layer, and why."""
+
+from collections import Counter, defaultdict
+from typing import Literal, NamedTuple
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from syncnorm.batchnorm import fusion
+from syncnorm.batchnorm.conversion import check_model, why_skipped
+from syncnorm.batchnorm.modules import SyncBatchNorm
+
+Status = Literal["fused", "synchronized", "skipped"]
+
+
+class Row(NamedTuple):
+    name: str
+    kind: str
+    status: Status
+    detail: str  # what a layer is fused with, or why it is not fused or not synchronized
+
+
+class Description(tuple[Row, ...]):
+    """One row for each layer. It prints as a table."""
+
+    def __repr__(self) -> str:
+        table = [("layer", "class", "status", "detail"), *self]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        count = Counter(row.status for row in self)
+        synchronized = count["fused"] + count["synchronized"]
+        total = f"{synchronized} synchronized, {count['fused']} of them fused; {count['skipped']} skipped"
+        return "\n".join([*lines, total])
+
+
+def describe(model: nn.Module) -> Description:
+    """Which layers of `model` are synchronized, fused or skipped, with its present mode and hooks."""
+    check_model(model, "describe")
+    fused, reasons = _fusions(model)
+    rows = []
+    for name, module in model.named_modules():
+        status: Status
+        if module in fused:
+            status, detail = "fused", "; ".join(dict.fromkeys(fused[module]))
+        elif isinstance(module, SyncBatchNorm) and module.activation is not None:
+            status, detail = "fused", f"{module.activation}, given by hand"
+        elif isinstance(module, SyncBatchNorm):
+            status, detail = "synchronized", reasons.get(module, "no traced forward calls it")
+        elif isinstance(module, _BatchNorm):
+            status, detail = "skipped", "not converted"
+        elif reason := why_skipped(module):
+            status, detail = "skipped", reason
+        else:
+            continue
+        rows.append(Row(name or "(model)", type(module).__name__, status, detail))
+    return Description(rows)
+
+
+def _fusions(model: nn.Module) -> tuple[dict[nn.Module, list[str]], dict[nn.Module, str]]:
+    fused: dict[nn.Module, list[str]] = defaultdict(list)
+    reasons: dict[nn.Module, str] = {}
+    obstacles: dict[nn.Module, str] = {}
+    for caller in fusion.callers(model):  # outermost first
+        _, findings, obstacle = fusion.predict(caller)
+        if "forward" in vars(caller) and not fusion.is_fused(caller):
+            findings, obstacle = [], "has been replaced on the instance"
+        if obstacle:
+            obstacles |= dict.fromkeys(caller.modules(), f"{type(caller).__name__}.forward {obstacle}")
+        for layer, fusable, detail in findings:
+            if fusable and fusion.is_fused(caller):
+                fused[layer].append(detail)
+            else:
+                # An outer forward sees more of what follows the layer.
+                reasons.setdefault(layer, f"fuse=True would fuse: {detail}" if fusable else detail)
+    return fused, obstacles | reasons
