@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from syncnorm.cli.bench import bench, bench_report
 from syncnorm.cli.doctor import doctor
 from syncnorm.cli.launch import launch
 
@@ -27,3 +28,5 @@ def _options(
 # Whatever follows the script belongs to the script, however much it looks like our options.
 app.command(no_args_is_help=True, context_settings={"allow_interspersed_args": False})(launch)
 app.command()(doctor)
+app.command()(bench)
+app.command()(bench_report)

@@ -1,0 +1,122 @@
+"""The contenders for a whole training step."""
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import syncnorm
+from syncnorm import comm
+from syncnorm.bench import cases, layers, models, peers, reference
+from syncnorm.bench.cases import Case
+from syncnorm.bench.team import Team
+from syncnorm.bench.timing import Contender
+
+_TOLERANCE = 1e-2  # fifty layers amplify float32's rounding
+_FACTORIES: dict[str, dict[str, Any]] = {
+    cases.TORCH_SYNC: {"norm": peers.TorchSyncBatchNorm},
+    cases.FAIRSCALE: {"norm": peers.fairscale_norm},
+    cases.BREVITAS: {"conv": peers.brevitas_convolution},
+}
+
+
+@functools.lru_cache(maxsize=1)
+def _weights(network: str, channels: int) -> list[Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # the same on every rank
+        return [parameter.detach() for parameter in models.build(network, channels).parameters()]
+
+
+def _model(team: Team, case: Case, **factories: Any) -> nn.Module:
+    model = models.build(case.network, case.shape[1], **factories)
+    for parameter, weight in zip(model.parameters(), _weights(case.network, case.shape[1]), strict=True):
+        parameter.detach().copy_(weight)
+    layout = torch.channels_last if case.layout == "channels-last" else torch.contiguous_format
+    return model.to(team.device, memory_format=layout)  # type: ignore[call-overload]
+
+
+def contender(team: Team, case: Case, name: str) -> Contender:
+    transport = "torch" if name in (cases.ON_TORCH, cases.EXCHANGES[cases.ON_TORCH]) else team.transport
+    if name in cases.EXCHANGES.values():
+        return _exchanges_alone(team, case, transport)
+    images = layers.draw(team, "x", case.shape, "float32", case.layout)
+    factories, ratio, shared = _FACTORIES.get(name, {}), None, False
+    context: Callable[[], Any] = nullcontext
+    ours = name.startswith(cases.OURS)
+    if case.feature == "binary":
+        ratio = None if name == cases.TORCH else cases.RATIOS.get(name, 1.0)
+        factories = {"conv": functools.partial(syncnorm.BinaryConv2d, ratio=ratio)} if ours else factories
+    model = trained = _model(team, case, **factories)
+    if case.feature != "binary":
+        shared = name not in (cases.TORCH, cases.SILENT)
+        if ours:
+            model = trained = syncnorm.convert(model, fuse=name != cases.UNFUSED)
+            context = functools.partial(team.exchanging, transport) if shared else syncnorm.local
+        if team.size > 1:
+            trained = nn.parallel.DistributedDataParallel(model)
+    if name == cases.COMPILED:
+        trained = torch.compile(model, dynamic=False)  # type: ignore[assignment]
+
+    def error(_: None) -> float:
+        # Draws are random in training, so binary layers are checked in evaluation.
+        drawing = [layer for layer in model.modules() if hasattr(layer, "ratio")]
+        for layer in drawing:
+            layer.eval()
+        # cuDNN would round to TensorFloat-32.
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
+            sample, expected = _expected(team, case, shared, ratio)
+            found = reference.error(model(sample), expected)
+        model.train()
+        return found
+
+    return Contender(models.training_step(trained, images, case.dtype), error, _TOLERANCE, context)
+
+
+class _ReferenceNorm(nn.BatchNorm2d):
+    def __init__(self, total: reference.Total, channels: int) -> None:
+        super().__init__(channels)
+        self.total = total
+
+    def forward(self, input: Tensor) -> Tensor:
+        return reference.standardize(input, self.total)  # the scale is still 1, and the shift 0
+
+
+class _ReferenceConvolution(nn.Conv2d):
+    def __init__(self, ratio: float, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.fraction = ratio
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, reference.binarize(self.weight, self.fraction), None)
+
+
+@functools.lru_cache(maxsize=4)
+def _expected(team: Team, case: Case, shared: bool, ratio: float | None) -> tuple[Tensor, Tensor]:
+    """A small batch, and the float64 network's output for it."""
+    sample = layers.draw(team, "sample", (2, case.shape[1], 64, 64), "float32", case.layout)
+    norm = functools.partial(_ReferenceNorm, team.total if shared else torch.clone)
+    conv = nn.Conv2d if ratio is None else functools.partial(_ReferenceConvolution, ratio)
+    return sample, _model(team, case, norm=norm, conv=conv).double()(sample.double())
+
+
+def exchange_widths(model: nn.Module) -> list[int]:
+    """The doubles in each allreduce of one step."""
+    channels = [layer.num_features for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    return [1 + 4 * count for count in channels] + [2 * count for count in reversed(channels)]
+
+
+def _exchanges_alone(team: Team, case: Case, transport: str) -> Contender:
+    """One step's allreduces back to back, with no work between them."""
+    group = comm.connect(transport)
+    with torch.device("meta"):
+        widths = exchange_widths(models.build(case.network, case.shape[1]))
+    messages = [group.exchange("the benchmark", "exchange", width).open(team.device) for width in widths]
+
+    def run() -> None:
+        for message in messages:
+            message.allreduce()
+
+    return Contender(run, facts={"exchanges": len(widths), "bytes": 8 * sum(widths)})
