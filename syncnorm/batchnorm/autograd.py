@@ -36,7 +36,7 @@ def prepare(
     group = site.group(recomputing)
     if recomputing or site.collected is not None:
         buffers = None, None, None
-    return plan, None if group is None else Peers(site, group), mask, buffers
+    return plan, None if group is None else (site, group), mask, buffers
 
 
 class _BatchNorm(torch.autograd.Function):

@@ -16,7 +16,8 @@ class _SumOverRanks(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, peers: Peers, order: int) -> Tensor:
         ctx.next = peers, order + 1
         phase = "backward with create_graph" if order == 1 else f"derivative of order {order}"
-        return peers.site.exchange(peers.group, phase, values.numel()).sum(values.flatten()).view_as(values)
+        site, group = peers
+        return site.exchange(group, phase, values.numel()).sum(values)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -25,9 +26,7 @@ class _SumOverRanks(torch.autograd.Function):
 
 def _open_gates(plan: Plan, x: Tensor, mask: Tensor | None, saved: Tensor, gates: Tensor | None) -> Tensor:
     """Where the activation let its input through, exactly as the kernels decided it."""
-    frozen_relu = replace(
-        plan, settings=plan.settings._replace(batch_statistics=False), reals=(0.0, 0.0, 0.0)
-    )
+    frozen_relu = replace(plan, settings=plan.settings._replace(batch_statistics=False, slope=0.0))
     residual_only = False, False, False, True
     with torch.no_grad():
         gated = passes.backward(frozen_relu, None, torch.ones_like(x), x, mask, saved, gates, residual_only)[

@@ -15,6 +15,9 @@ from syncnorm.batchnorm.autograd import batch_norm
 from syncnorm.batchnorm.checks import Settings, slope_of
 from syncnorm.batchnorm.site import Site
 
+_PARAMETERS = "weight", "bias"
+_BUFFERS = "running_mean", "running_var", "num_batches_tracked"
+
 
 class SyncBatchNorm(_BatchNorm):
     """y = activation(γ·(x − μ)/√(σ² + ε) + β + residual), for x of shape (N, C, ...).
@@ -97,10 +100,16 @@ class SyncBatchNorm(_BatchNorm):
 
     def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """`residual` has the input's shape. `mask` lacks its channel axis, and is False at padding."""
-        if isinstance(input, Proxy):  # torch.fx: be a leaf, as torch's own layer is
-            path = input.tracer.path_of_module(self)
-            return input.tracer.create_proxy("call_module", path, (input, residual, mask), {})
-        return self._normalize(input, residual, mask, slope_of(self.activation, self.negative_slope))
+        slope = slope_of(self.activation, self.negative_slope)
+        if not isinstance(input, Proxy):
+            return self._normalize(input, residual, mask, slope)
+        # Under torch.fx, be a leaf as torch's layer is, unless a subclass's forward is being traced through.
+        tracer: Any = input.tracer
+        if type(self).forward is SyncBatchNorm.forward:
+            return tracer.create_proxy(
+                "call_module", tracer.path_of_module(self), (input, residual, mask), {}
+            )
+        return tracer.create_proxy("call_method", "_normalize", (self, input, residual, mask, slope), {})
 
     def _normalize(
         self, input: Tensor, residual: Tensor | None, mask: Tensor | None, slope: float | None
@@ -110,16 +119,20 @@ class SyncBatchNorm(_BatchNorm):
         if self.training and not self.use_global_stats:
             site = self._site
             if self.track_running_stats:
-                buffers = self.running_mean, self.running_var, self.num_batches_tracked
+                buffers = tuple(self._tensors(self._buffers, _BUFFERS))
         elif self.use_global_stats is not False:
-            buffers = self.running_mean, self.running_var, None
+            buffers = *self._tensors(self._buffers, _BUFFERS)[:2], None
         batch_statistics = site is not None or (buffers[0] is None and not self.use_global_stats)
         settings = Settings(batch_statistics, self.momentum, self.eps, slope, self.unbiased_running_var)
-        weight = self.weight
+        weight, bias = self._tensors(self._parameters, _PARAMETERS)
         # Where there are tensors, their size counts: pruning leaves `num_features` stale.
         if weight is None and buffers[0] is None and input.shape[1] != self.num_features:
             raise ValueError(f"the layer has {self.num_features} channels, but the input is {input.shape}")
-        return batch_norm(input, weight, self.bias, residual, mask, buffers, settings, site)
+        return batch_norm(input, weight, bias, residual, mask, buffers, settings, site)
+
+    def _tensors(self, registered: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
+        # Reading an attribute of a module takes half a microsecond. Parametrized tensors still need it.
+        return [registered[name] if name in registered else getattr(self, name) for name in names]
 
     def _check_input_dim(self, input: Tensor) -> None:
         rank, ranks = input.dim(), self._input_ranks

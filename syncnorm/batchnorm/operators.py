@@ -12,7 +12,6 @@ from torch import Tensor
 from syncnorm.batchnorm import passes
 from syncnorm.batchnorm.autograd import Buffers, prepare
 from syncnorm.batchnorm.checks import Settings
-from syncnorm.batchnorm.passes import Peers
 from syncnorm.batchnorm.plan import gate_words, plan_for
 from syncnorm.batchnorm.site import Site
 from syncnorm.comm import resolve
@@ -49,7 +48,7 @@ def _forward(
     assert saved is not None
     if site is not None and site.collected is not None:
         site.collected.append(saved.clone())
-    route = torch.full((), peers.site.number if peers else _ALONE, device="cpu")
+    route = torch.full((), peers[0].number if peers else _ALONE, device="cpu")
     gates = x.new_empty(0, dtype=torch.int64) if gates is None else gates
     return [y, saved, gates, route, *(copy for copy in copies if copy is not None)]
 
@@ -88,7 +87,7 @@ def _backward(
     if (number := route.tolist()) != _ALONE:
         site = Site.numbered(number)  # type: ignore[arg-type]
         group = resolve(site.process_group)
-        peers = group and Peers(site, group)
+        peers = None if group is None else (site, group)
     gradients = passes.backward(
         plan, peers, dy, x, mask, saved, gates if plan.gate_words else None, tuple(wanted)
     )

@@ -3,7 +3,8 @@
 This is the only place where kernels meet transports.
 """
 
-from typing import NamedTuple
+import ctypes
+import math
 
 import torch
 from torch import Tensor
@@ -13,12 +14,10 @@ from syncnorm.batchnorm.site import Site
 from syncnorm.comm import Group
 from syncnorm.kernels.batchnorm import BACKWARD, FORWARD
 
+# Whom a synchronized call exchanges with, and under what name.
+Peers = tuple[Site, Group]
 
-class Peers(NamedTuple):
-    """Whom a synchronized call exchanges with, and under what name."""
-
-    site: Site
-    group: Group
+_NEEDS_CENTRE = math.inf
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -60,58 +59,70 @@ def forward(
             for tensor in (weight, bias, running_mean, running_var)
         )
     y, saved, gates, scratch = torch.empty_like(x), None, None, kernels.scratch()
-    width = 1 + 4 * layout.channels
     if keep_state:
-        saved = scratch.new_empty(width)
+        saved = scratch.new_empty(1 + 4 * layout.channels)
         gates = x.new_empty(plan.gate_words, dtype=torch.int64) if plan.gate_words else None
-    mask = _prepare_mask(plan, mask)
-    state = scratch.data_ptr(), _address(mask), _address(gates), _address(saved)
-    tensors = (
+    if mask is not None:
+        mask = _prepare_mask(plan, mask)
+    arguments = (
+        *plan.shape, scratch.data_ptr(), _address(mask), _address(gates), _address(saved),
         x.data_ptr(), 0 if residual is None else residual.data_ptr(), y.data_ptr(),
         _address(weight), _address(bias), _address(running_mean), _address(running_var), _address(batches),
     )  # fmt: skip
     if not settings.batch_statistics:
-        kernels.normalize(FORWARD.pack(*plan.shape, *state, 0, 0, *tensors, 0, False, *plan.reals))
+        kernels.normalize(FORWARD.pack(*arguments, 0, 0, 0, *plan.scalars))
         return y, saved, gates
 
-    centre = _find_centre(plan, peers, scratch, state, tensors) if x.dtype is torch.float64 else None
-    message = peers and peers.site.exchange(peers.group, "forward", width).open(plan.device)
-    local, total = (message.local, message.total) if message else (state[0], state[0])
-    call = FORWARD.pack(
-        *plan.shape, *state, local, total, *tensors, _address(centre), settings.unbiased, *plan.reals
-    )
-    kernels.sum_input(call)
-    if message:
-        count = message.allreduce()
-        # Where the host does not wait, it is left to the ranks with no data to notice a count of 1.
-        if count is None and not layout.outer and _may_wait(x):
-            count = message.first()
-    else:
-        count = scratch[0].item() if mask is not None and _may_wait(x) else layout.outer * layout.inner
+    count: float | None = _NEEDS_CENTRE
+    if x.dtype is not torch.float64:
+        call, count = _sum_input(plan, peers, scratch, arguments, 0)
+    if count == _NEEDS_CENTRE:
+        centre = _find_centre(plan, peers, scratch, arguments)
+        call, count = _sum_input(plan, peers, scratch, arguments, centre.data_ptr())
     if count == 1:
         raise ValueError(
             "Expected more than 1 value per channel when training, but there is 1 "
-            f"{'on all ranks together' if message else 'in the batch'}; this input has shape {tuple(x.shape)}"
+            f"{'on all ranks together' if peers else 'in the batch'}; this input has shape {tuple(x.shape)}"
         )
     kernels.normalize(call)
     return y, saved, gates
 
 
-def _may_wait(x: Tensor) -> bool:
-    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+def _sum_input(
+    plan: Plan, peers: Peers | None, scratch: Tensor, arguments: tuple[int, ...], centre: int
+) -> tuple[bytes, float | None]:
+    """Sums over all ranks. Returns the record for `normalize`, and the count if the host knows it."""
+    kernels, layout = plan.kernels, plan.layout
+    if peers is None:
+        own = scratch.data_ptr()
+        kernels.sum_input(call := FORWARD.pack(*arguments, own, own, centre, *plan.scalars))
+        if scratch.is_cpu:
+            return call, ctypes.c_double.from_address(own).value
+        return call, scratch[0].item() if plan.variant.masked and _may_wait(
+            plan
+        ) else layout.outer * layout.inner
+    site, group = peers
+    message = site.exchange(group, "forward", 1 + kernels.sum_rows * layout.channels).open(plan.device)
+    kernels.sum_input(call := FORWARD.pack(*arguments, message.local, message.total, centre, *plan.scalars))
+    count = message.allreduce()
+    # Where the host does not wait, it is left to the ranks with no data to notice a count of 1.
+    if count is None and (kernels.sum_rows == 2 or not layout.outer) and _may_wait(plan):
+        count = message.first()
+    return call, count
 
 
-def _find_centre(
-    plan: Plan, peers: Peers | None, scratch: Tensor, state: tuple[int, ...], tensors: tuple[int, ...]
-) -> Tensor:
-    """The mean of float64 input, from a pass and an exchange of its own."""
-    channels = plan.layout.channels
-    origin = scratch.new_zeros(channels)
-    call = FORWARD.pack(*plan.shape, *state, state[0], 0, *tensors, origin.data_ptr(), False, *plan.reals)
-    plan.kernels.sum_input(call)
-    sums = torch.cat([scratch[:1], scratch[1 + channels : 1 + 2 * channels]])
-    if peers:
-        sums = peers.site.exchange(peers.group, "forward (mean)", 1 + channels).sum(sums)
+def _may_wait(plan: Plan) -> bool:
+    return plan.device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+
+
+def _find_centre(plan: Plan, peers: Peers | None, scratch: Tensor, arguments: tuple[int, ...]) -> Tensor:
+    """The mean, from a pass and an exchange of its own."""
+    origin = scratch.new_zeros(plan.layout.channels)
+    plan.kernels.sum_input(FORWARD.pack(*arguments, scratch.data_ptr(), 0, origin.data_ptr(), *plan.scalars))
+    sums = scratch[: 1 + len(origin)]
+    if peers is not None:
+        site, group = peers
+        sums = site.exchange(group, "forward (mean)", len(sums)).sum(sums)
     return sums[1:] / sums[0].clamp(min=1)
 
 
@@ -133,20 +144,21 @@ def backward(
     dbias = x.new_empty(layout.channels, dtype=variant.parameter_dtype) if wanted[2] else None
     gated = torch.empty_like(x) if wanted[3] and (variant.activated or variant.masked) else None
     scratch, mask = kernels.scratch(), _prepare_mask(plan, mask)
-    # Exchanged even if dx is not wanted here, since another rank may want its own.
-    message = peers and peers.site.exchange(peers.group, "backward", 2 * layout.channels).open(plan.device)
-    own = scratch.data_ptr()
-    local, total = (
-        (message.local, message.total) if message else (own, own if plan.settings.batch_statistics else 0)
-    )
+    own = local = scratch.data_ptr()
+    message, total = None, own if plan.settings.batch_statistics else 0
+    if peers is not None:  # even if dx is not wanted here, since another rank may want its own
+        site, group = peers
+        message = site.exchange(group, "backward", 2 * layout.channels).open(plan.device)
+        local, total = message.local, message.total
     call = BACKWARD.pack(
         *plan.shape, own, _address(mask), _address(gates), saved.data_ptr(), local, total,
         x.data_ptr(), dy.data_ptr(), 0 if dx is None else dx.data_ptr(),
-        0 if gated is None else gated.data_ptr(), _address(dweight), _address(dbias), plan.reals[0],
+        0 if gated is None else gated.data_ptr(), _address(dweight), _address(dbias),
+        plan.settings.slope or 0.0,
     )  # fmt: skip
     if total or wanted[1] or wanted[2]:
         kernels.sum_gradient(call)
-    if message:
+    if message is not None:
         message.allreduce()
     if layout.outer and (dx is not None or gated is not None):
         kernels.propagate(call)

@@ -19,7 +19,7 @@ class Plan:
     kernels: Kernels
     device: torch.device
     shape: tuple[int, int, int]
-    reals: tuple[float, float, float]  # the forward record's slope, eps and momentum
+    scalars: tuple[bool, float, float, float]  # the end of the forward record
     gate_words: int
     strided_parameters: bool
 
@@ -67,6 +67,7 @@ def plan_for(
         masked=mask is not None and layout.outer > 0,
     )
     shape = layout.outer, layout.channels, layout.inner
+    momentum = CUMULATIVE if settings.momentum is None else settings.momentum
     plan = Plan(
         settings,
         variant,
@@ -74,7 +75,7 @@ def plan_for(
         kernels.load("batchnorm", x.device).Kernels(variant, *shape, x.device),
         x.device,
         shape,
-        (settings.slope or 0.0, settings.eps, CUMULATIVE if settings.momentum is None else settings.momentum),
+        (bool(settings.unbiased), settings.slope or 0.0, settings.eps, momentum),
         gate_words(x, variant.residual, settings.slope),
         any(tensor is not None and not tensor.is_contiguous() for tensor in (weight, bias, mean, var)),
     )

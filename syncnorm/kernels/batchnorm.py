@@ -4,21 +4,26 @@ Activations are dense and folded to (outer, C, inner); channels-last is inner = 
 one call share a dtype and a layout, and none is empty. `real` below is float64 for float64 input and
 float32 otherwise. Everything per channel is worked out in float64.
 
-Forward sums, 1 + 4C doubles: the count n, then C each of high1, low1, high2, low2. With k the channel's
-first unmasked element, s1 = Σ(x−k), s2 = Σ(x−k)², and cut() keeping a double's top 26 significant bits:
+Forward sums: the count n, then rows of C doubles that add across ranks. They are taken about `centre`,
+C doubles close to the mean, or about 0 where there is none. float64 input always has one. Where n is 0
+all sums are 0, and where the global count N is 0 so are the mean and variance. A backend sums
+s1 = Σ(x−k) and s2 = Σ(x−k)² about some k near its own data, and then keeps a large mean from cancelling
+the variance in one of two ways:
 
-    high1 = cut(n·k)     low1 = fma(n, k, −high1) + s1
-    high2 = cut(n·k²)    low2 = fma(n, k², −high2) + 2k·s1 + s2
+- Two rows, Σx and Σx². If there is no centre and a channel's mean² exceeds 2²⁶·(variance + eps), n is
+  written as infinity, and the caller starts again with a centre. The host must wait to see that.
+- Four rows, with cut() keeping a double's top 26 significant bits:
 
-The high parts add across ranks without rounding, so the totals carry Σx and Σx² to about 79 bits, and
-a large mean cannot cancel the variance. From the totals, with N the global count:
+      low1 = fma(n, k, −high1) + s1                 high1 = cut(n·k)
+      low2 = fma(n, k², −high2) + 2k·s1 + s2        high2 = cut(n·k²)
 
-    m = cut((high1 + low1)/N)    d1 = fma(−N, m, high1) + low1    d2 = fma(−N, m², high2) + low2 − 2m·d1
-    mean = m + d1/N              variance = d2/N − (d1/N)², raised to 0 if negative; NaN stays NaN
+  in the order low1, low2, high1, high2. The high parts add without rounding, so the totals carry Σx and
+  Σx² to about 79 bits. With a centre, k is the centre itself and counts as 0. From the totals:
 
-float64 input has no bits to spare, so its caller supplies `centre`, C doubles close to the mean. Then
-s1 and s2 are taken about the centre, k is 0 in the formulas, and the centre is added to the mean.
-Where n is 0 all sums are 0. Where N is 0 the mean and variance are 0.
+      m = cut((high1 + low1)/N)   d1 = fma(−N, m, high1) + low1   d2 = fma(−N, m², high2) + low2 − 2m·d1
+      mean = m + d1/N             variance = d2/N − (d1/N)²
+
+A negative variance is raised to 0, and one that overflowed is NaN.
 
 Saved state, 4C + 1 doubles: C each of mean, invstd = 1/√(variance + eps), gain = γ·invstd and
 offset = β − (mean − real(mean))·gain; then N. Both directions compute the result before the activation
@@ -38,8 +43,8 @@ from syncnorm.kernels.record import Record
 
 FORWARD = Record(
     "Forward",
-    "outer channels inner scratch mask gates saved local total x "
-    "residual y weight bias running_mean running_var batches centre unbiased",
+    "outer channels inner scratch mask gates saved x residual y weight bias running_mean running_var batches "
+    "local total centre unbiased",
     "slope eps momentum",
 )
 BACKWARD = Record(
@@ -76,6 +81,7 @@ class Kernels(Protocol):
     """The primitives for one variant and folded shape. Each `call` is a packed record."""
 
     alignment: int  # bytes that every activation's address must be a multiple of
+    sum_rows: int  # 2 or 4, in the forward sums
 
     def __init__(self, variant: Variant, outer: int, channels: int, inner: int, device: torch.device) -> None:
         """Compiles nothing. `outer` is 0 for an empty input, where only the per-channel work is done."""

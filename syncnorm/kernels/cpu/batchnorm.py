@@ -27,6 +27,7 @@ _scratch = _Scratch()
 
 class Kernels:
     alignment = 1
+    sum_rows = 2
 
     def __init__(self, variant: Variant, outer: int, channels: int, inner: int, device: torch.device) -> None:
         self._variant, self._shape = variant, (outer, channels, inner)

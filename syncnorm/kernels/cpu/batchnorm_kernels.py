@@ -12,23 +12,28 @@ from syncnorm.kernels.batchnorm import BACKWARD, CUMULATIVE, FORWARD
 from syncnorm.kernels.cpu import batchnorm_steps as steps
 from syncnorm.kernels.cpu.batchnorm_steps import GAIN, MEAN, MEAN_GRADIENT, OFFSET, PROJECTION, Fusion
 from syncnorm.kernels.cpu.batchnorm_walks import (
+    Table,
     fill,
+    of_columns,
     open_table,
     own_channels,
     reduce,
     reduced,
     sweep,
     sweep_table,
+    team_flags,
 )
 from syncnorm.kernels.cpu.mask import BITS, COUNT, FIRST
-from syncnorm.kernels.cpu.runtime import STREAMING_BYTES, helper, thread_count, thread_index, unpack
-from syncnorm.kernels.cpu.simd import ALL, Vec, absolute, first, fma, keep_bits, select, sqrt, vector
-from syncnorm.kernels.cpu.simd_memory import load, pointer, read, rounded, store
+from syncnorm.kernels.cpu.runtime import STREAMING_BYTES, barrier, helper, thread_count, thread_index, unpack
+from syncnorm.kernels.cpu.simd import ALL, Vec, absolute, first, fma, select, sqrt, vector
+from syncnorm.kernels.cpu.simd_memory import Pointer, load, pointer, read, rounded, store
 
 Body = Callable[[Any], None]
 
 _FORWARD, _BACKWARD = FORWARD.dtype, BACKWARD.dtype
-_TOP_26_BITS = -1 << 27
+# Limits on a squared distance from the mean, in variances: a shift's, and zero's in the exchanged sums.
+_FARTHEST_SHIFT = 16
+_MOST_CANCELLATION = 2.0**26
 
 
 def _real(stored: type) -> type:
@@ -50,54 +55,83 @@ def _put(address: int, call: Any, row: int, channel: int, values: Vec) -> None:
     store(pointer(address, np.float64), row * call.channels + channel, values, first(call.channels - channel))
 
 
+@helper
+def _choose_shifts(call: Any, table: Table, x: Pointer, origin: int, sampled: bool) -> None:
+    """Each channel's element at `origin` or, if `sampled`, the median of three: one outlier cannot win."""
+    channels, image = own_channels(call.channels), call.channels * call.inner
+    second = call.outer // 2 * image + call.inner * 3 // 7
+    third = (call.outer - 1) * image + call.inner * 5 // 7
+    for sample in range(3 if sampled else 1):
+        start, row = (origin, second, third)[sample], sample * table.stride
+        if call.inner == 1:
+            for channel in channels:
+                store(
+                    table.values, row + channel, load(x, start + channel, first(call.channels - channel)), ALL
+                )
+        else:
+            for channel in range(channels.start, min(channels.stop, call.channels)):
+                table.values[row + channel] = read(x, start + channel * call.inner)
+    if sampled:
+        for channel in channels:
+            a, b, c, _, _ = of_columns(table, channel)
+            low, high = select(a < b, a, b), select(a < b, b, a)
+            store(table.values, channel, select(c < low, low, select(c > high, high, c)), ALL)
+
+
 def sum_input(stored: type, masked: bool) -> Body:
-    real, centred = _real(stored), stored is np.float64
+    real = _real(stored)
 
     def kernel(record: Any) -> None:
         call = unpack(record, _FORWARD)
-        x, table = pointer(call.x, stored), open_table(call, 1, real)
+        x, table, flags = pointer(call.x, stored), open_table(call, 1, real), team_flags(call)
         count, origin = call.outer * call.inner, 0
-        if masked and count:
+        if masked:
             count, origin = pointer(call.mask, np.int64)[COUNT], pointer(call.mask, np.int64)[FIRST]
-        channels = own_channels(call.channels)
-        for channel in range(channels.start, min(channels.stop, call.channels)):
-            if centred:
-                table.values[channel] = pointer(call.centre, np.float64)[channel]
-            else:
-                table.values[channel] = read(x, origin + channel * call.inner) if count else 0
-        fusion = Fusion(False, False, masked, 0.0, call.mask + 8 * BITS, 0)
-        reduce(steps.add_input, (fusion, x), call, table, vector(0.0, np.float64), real)
-        n, threads, sums = float(count), thread_count(), call.local + 8
-        for channel in channels:
-            s1, s2 = reduced(call, table, channel, threads)
-            k = vector(select(0 if centred else ALL, load(table.values, channel, ALL), 0.0), np.float64)
-            high1, high2 = keep_bits(n * k, _TOP_26_BITS), keep_bits(n * (k * k), _TOP_26_BITS)
-            _put(sums, call, 0, channel, high1)
-            _put(sums, call, 1, channel, fma(n, k, 0.0 - high1) + s1)
-            _put(sums, call, 2, channel, high2)
-            _put(sums, call, 3, channel, fma(n, k * k, 0.0 - high2) + fma(k + k, s1, s2))
+        if count:
+            _choose_shifts(call, table, x, origin, count > _FARTHEST_SHIFT and not masked)
         if thread_index() == 0:
-            pointer(call.local, np.float64)[0] = n
+            flags[0] = flags[1] = flags[2] = 0
+        fusion = Fusion(False, False, masked, 0.0, call.mask + 8 * BITS, 0)
+        n, per_element, threads = float(count), 1 / max(count, 1), thread_count()
+        # Runs are added in `real`, which is accurate only about a shift near the mean. The first round
+        # tells if a shift was too far off, and gives the mean for a second.
+        for attempt in range(2):
+            reduce(steps.add_input, (fusion, x), call, table, vector(0.0, real), real)
+            far = cancelling = 0
+            for channel in own_channels(call.channels):
+                lanes = first(call.channels - channel) if count else 0
+                shift = vector(load(table.values, channel, lanes), np.float64)
+                s1, s2 = reduced(call, table, channel, threads)
+                rest = s1 * per_element
+                mean, variance = shift + rest, s2 * per_element - rest * rest
+                far |= lanes & (rest * rest > _FARTHEST_SHIFT * variance)
+                cancelling |= lanes & (mean * mean > _MOST_CANCELLATION * (variance + call.eps))
+                store(table.values, channel, mean, ALL)
+                if call.centre:
+                    shift -= _get(call.centre, call, 0, channel)
+                _put(call.local + 8, call, 0, channel, fma(n, shift, s1))
+                _put(call.local + 8, call, 1, channel, fma(shift, fma(n, shift, s1 + s1), s2))
+            if far:
+                flags[attempt] = 1
+            if cancelling:
+                flags[2] = 1
+            barrier()
+            if not flags[attempt]:
+                break
+        if thread_index() == 0:
+            pointer(call.local, np.float64)[0] = np.inf if flags[2] and not call.centre else n
 
     return kernel
 
 
 @helper
 def _statistics(call: Any, count: float, channel: int) -> tuple[Vec, Vec]:
-    sums, per_element = call.total + 8, 1 / max(count, 1.0)
-    high1, low1 = _get(sums, call, 0, channel), _get(sums, call, 1, channel)
-    near = keep_bits((high1 + low1) * per_element, _TOP_26_BITS)
-    d1 = fma(-count, near, high1) + low1
-    d2 = (
-        fma(-count, near * near, _get(sums, call, 2, channel))
-        + _get(sums, call, 3, channel)
-        - (near + near) * d1
-    )
-    rest = d1 * per_element
-    variance, mean = d2 * per_element - rest * rest, near + rest
+    per_element = 1 / max(count, 1.0)
+    mean = _get(call.total + 8, call, 0, channel) * per_element
+    variance = _get(call.total + 8, call, 1, channel) * per_element - mean * mean
     if call.centre:
         mean += _get(call.centre, call, 0, channel)
-    return mean, select(variance < 0.0, 0.0, variance)
+    return mean, select(variance < 0.0, 0.0, select(variance < np.inf, variance, np.nan))
 
 
 def normalize(

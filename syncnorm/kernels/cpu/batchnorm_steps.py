@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from syncnorm.kernels.cpu.runtime import helper
-from syncnorm.kernels.cpu.simd import ALL, LANES, Vec, fma, select, vector
+from syncnorm.kernels.cpu.simd import ALL, LANES, Vec, fma, select
 from syncnorm.kernels.cpu.simd_memory import Pointer, load, load_bits, pointer, prefetch, store, stream
 
 # The table's rows. While the input is summed, MEAN holds the shift.
@@ -54,8 +54,7 @@ def _gated(fusion: Fusion, at: int, dy: Vec, centred: Vec, row: Any) -> Vec:
 def add_input(state: Any, at: int, lanes: int, row: Any, s1: Vec, s2: Vec, ahead: int) -> tuple[Vec, Vec]:
     fusion, x = state
     prefetch(x, ahead)
-    values = select(_kept(fusion, at, lanes), load(x, at, lanes), row[MEAN])
-    shifted = vector(values, np.float64) - row[MEAN]
+    shifted = select(_kept(fusion, at, lanes), load(x, at, lanes) - row[MEAN], 0.0)
     return s1 + shifted, fma(shifted, shifted, s2)
 
 

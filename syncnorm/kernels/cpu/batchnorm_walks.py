@@ -48,6 +48,12 @@ def open_table(call: Any, repeat: int, real: Any) -> Table:
 
 
 @helper
+def team_flags(call: Any) -> Pointer:
+    """Three words that all threads share. The CPU's own sums leave them free."""
+    return pointer(call.scratch + 8 * (whole_vectors(1 + 4 * call.channels) - 3), np.int64)
+
+
+@helper
 def sweep_table(call: Any, real: Any) -> Table:
     # Planes shorter than a vector are swept as if each of their elements were a channel.
     return open_table(call, call.inner if call.inner < LANES else 1, real)
@@ -88,7 +94,7 @@ def _of_channel(table: Table, channel: int, real: Any) -> tuple[Vec, ...]:
 
 
 @helper
-def _of_columns(table: Table, column: int) -> tuple[Vec, ...]:
+def of_columns(table: Table, column: int) -> tuple[Vec, ...]:
     values, stride = table.values, table.stride
     return (
         load(values, column, ALL),
@@ -130,13 +136,13 @@ def _sweep_planes(step: Any, state: Any, call: Any, table: Table, at: int, stop:
 def _sweep_columns(step: Any, state: Any, table: Table, at: int, stop: int) -> None:
     column, advance = at % table.period, LANES % table.period
     while at + LANES <= stop:
-        step(state, at, ALL, _of_columns(table, column))
+        step(state, at, ALL, of_columns(table, column))
         at += LANES
         column += advance
         if column >= table.period:
             column -= table.period
     if at < stop:
-        step(state, at, first(stop - at), _of_columns(table, column))
+        step(state, at, first(stop - at), of_columns(table, column))
 
 
 @helper
@@ -171,18 +177,21 @@ def _reduce_planes(
     row = start // pieces // channels * images
     for _ in range(start, stop):
         coefficients, length = _of_channel(table, channel, real), min(piece, inner - offset)
+        tail, ahead = (1 << (length % LANES)) - 1, 512
         plane = row * image + channel * inner + offset
-        a, b = zero, zero
+        # Two pairs of sums, so that one addition need not wait for the last.
+        a, b, c, d = zero, zero, zero, zero
         for _ in range(min(images, outer - row)):
             at, end = plane, plane + length
             while at + LANES <= end:
-                a, b = step(state, at, ALL, coefficients, a, b, at + 512)
+                a, b = step(state, at, ALL, coefficients, a, b, at + ahead)
+                a, b, c, d = c, d, a, b
                 at += LANES
             if at < end:
-                a, b = step(state, at, (1 << (length & 15)) - 1, coefficients, a, b, at + 512)
+                c, d = step(state, at, tail, coefficients, c, d, at + ahead)
             plane += image
-        sums[channel] += add_lanes(vector(a, np.float64))
-        sums[width + channel] += add_lanes(vector(b, np.float64))
+        sums[channel] += add_lanes(a + c)
+        sums[width + channel] += add_lanes(b + d)
         offset += piece
         if offset >= inner:
             offset, channel = 0, channel + 1
@@ -200,7 +209,7 @@ def _reduce_rows(step: Any, state: Any, call: Any, table: Table, sums: Pointer, 
         # Blocks are read column by column, which the hardware cannot foresee; fetch the next in order.
         ahead = end
         for column in range(0, channels, LANES):
-            coefficients, lanes = _of_columns(table, column), first(channels - column)
+            coefficients, lanes = of_columns(table, column), first(channels - column)
             a, b, at = zero, zero, start + column
             while at < end:
                 a, b = step(state, at, lanes, coefficients, a, b, ahead)

@@ -179,15 +179,3 @@ def add_lanes(_: Any, value: Any) -> Any:
         return builder.extract_element(rest, ir.IntType(32)(0))
 
     return value.element(value), lower
-
-
-@intrinsic
-def keep_bits(_: Any, value: Any, bits: Any) -> Any:
-    """Each float with its bit pattern anded with `bits`."""
-
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        integers = ir.VectorType(ir.IntType(value.element.bitwidth), LANES)
-        masked = builder.and_(builder.bitcast(args[0], integers), integers([bits.literal_value] * LANES))
-        return builder.bitcast(masked, args[0].type)
-
-    return (value(value, bits), lower) if isinstance(bits, types.IntegerLiteral) else None

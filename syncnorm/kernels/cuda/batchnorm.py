@@ -51,6 +51,7 @@ class Kernels:
     """See `syncnorm.kernels.batchnorm.Kernels`. The four launches are attributes, to save a call each."""
 
     alignment = 16
+    sum_rows = 4
 
     def __init__(self, variant: Variant, outer: int, channels: int, inner: int, device: torch.device) -> None:
         self._shape, self._device = (outer, channels, inner), device

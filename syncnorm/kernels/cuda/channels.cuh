@@ -54,10 +54,10 @@ __device__ inline void update_running(const Forward& call, i64 dtype, i64 channe
     const double factor = isinf(call.momentum) ? 1.0 / (*earlier_batches(call) + 1) : call.momentum;
     if (call.unbiased) batch.variance *= batch.count / (batch.count - 1);
     const double mean = (1 - factor) * load_as(dtype, call.running_mean, channel) + factor * batch.mean;
-    const double variance = (1 - factor) * load_as(dtype, call.running_var, channel) + factor * batch.variance;
-    if (!is_finite_as(dtype, mean) || !is_finite_as(dtype, variance)) return;
+    const double var = (1 - factor) * load_as(dtype, call.running_var, channel) + factor * batch.variance;
+    if (!is_finite_as(dtype, mean) || !is_finite_as(dtype, var)) return;
     store_as(dtype, call.running_mean, channel, mean);
-    store_as(dtype, call.running_var, channel, variance);
+    store_as(dtype, call.running_var, channel, var);
 }
 
 // What rounding the mean to `real` takes from it.
