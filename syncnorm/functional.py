@@ -8,8 +8,9 @@ from torch import Tensor
 from syncnorm.batchnorm import autograd
 from syncnorm.batchnorm.checks import Settings, slope_of
 from syncnorm.batchnorm.site import functional_site
+from syncnorm.lrn import local_response_norm
 
-__all__ = ["batch_norm"]
+__all__ = ["batch_norm", "local_response_norm"]
 
 
 def batch_norm(

@@ -1,0 +1,75 @@
+"""Local response normalization on the CPU: lays out the pipeline of `lrn_kernel` for one box."""
+
+import itertools
+import struct
+
+import torch
+
+from syncnorm.kernels.cpu.lrn_kernel import PREFETCH_CHUNKS, STREAM, local_response_norm
+from syncnorm.kernels.cpu.lrn_sums import BLOCK, CHUNK, STAGE
+from syncnorm.kernels.cpu.runtime import ELEMENTS_PER_THREAD, compile_kernel, launcher
+from syncnorm.kernels.cpu.simd_memory import STORAGE
+from syncnorm.kernels.lrn import Box
+
+# Longer rows are cut into strips, so that a window's rows stay in the nearest cache.
+_LONGEST_WHOLE_ROW = 256
+_address = struct.Struct("q").pack
+
+
+def _chunks(elements: int) -> int:
+    return -(-elements // CHUNK)
+
+
+def _slots(chunks: int) -> int:
+    return 1 << (chunks - 1).bit_length()
+
+
+class Kernel:
+    """See `syncnorm.kernels.lrn.Kernel`."""
+
+    alignment = 1
+
+    def __init__(self, dtype: torch.dtype, box: Box, device: torch.device, backward: bool) -> None:
+        rows, inner, axes = 1, box.elements, list(box.axes)
+        if box.inner > _LONGEST_WHOLE_ROW:
+            rows, inner = box.rows, box.inner
+            axes = [axis._replace(stride=axis.stride // inner * CHUNK) for axis in axes]
+        if backward:
+            axes += [axis.mirrored() for axis in axes]
+        chunks = box.elements // inner * _chunks(inner)
+
+        behind = [_chunks(axis.before * axis.stride) for axis in axes]
+        ahead = [_chunks(axis.after * axis.stride) for axis in axes]
+        lags = list(itertools.accumulate(ahead))
+        # The last stage's sums are used at once, so their ring is one chunk.
+        rings = [_slots(back + 1 + on) * CHUNK for back, on in zip(behind, ahead, strict=True)] + [CHUNK]
+        starts = [0, *itertools.accumulate(length + BLOCK for length in rings)]
+        stages = [
+            STAGE.pack(
+                axis.stride, axis.period, axis.before, axis.after,
+                sum(1 << bit for bit in range(0, BLOCK - 1, axis.period)), lags[i],
+                starts[i], rings[i] - 1, starts[i + 1], rings[i + 1] - 1,
+            )
+            for i, axis in enumerate(axes)
+        ]  # fmt: skip
+
+        real = torch.promote_types(dtype, torch.float32)
+        slots = _slots(lags[-1] + 1 + PREFETCH_CHUNKS)
+        places = (starts[-1] + backward * slots * CHUNK) * real.itemsize
+        self._scratch_bytes = places + 16 * slots
+        stream = STREAM.pack(
+            0, self._scratch_bytes, chunks, rows, inner, _chunks(inner), sum(behind),
+            len(box.axes), len(stages), starts[-1], places, slots,
+        )  # fmt: skip
+        self._constants = stream[8:] + b"".join(stages)
+        # Each thread fills the pipeline for itself, which should be the smaller part of its work.
+        filling = sum(behind) + lags[-1] + 1
+        self._threads = max(1, min(box.elements // ELEMENTS_PER_THREAD, chunks // filling))
+        self._run = launcher(
+            compile_kernel(local_response_norm, STORAGE[dtype], STORAGE[real]), self._threads
+        )
+
+    def __call__(self, call: bytes) -> None:
+        threads = min(self._threads, torch.get_num_threads())
+        scratch = torch.empty(threads * self._scratch_bytes, dtype=torch.uint8, device="cpu")
+        self._run(call + _address(scratch.data_ptr()) + self._constants)
