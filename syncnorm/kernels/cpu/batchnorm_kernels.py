@@ -96,7 +96,7 @@ def sum_input(stored: type, masked: bool) -> Body:
         # Runs are added in `real`, which is accurate only about a shift near the mean. The first round
         # tells if a shift was too far off, and gives the mean for a second.
         for attempt in range(2):
-            reduce(steps.add_input, (fusion, x), call, table, vector(0.0, real), real)
+            reduce(steps.add_input, (fusion, x), call, table, real)
             far = cancelling = 0
             for channel in own_channels(call.channels):
                 lanes = first(call.channels - channel) if count else 0
@@ -209,7 +209,7 @@ def sum_gradient(stored: type, parameter: type, activated: bool, residual: bool,
             _restore(call, table, channel, activated and not residual)
         fusion = Fusion(activated, residual, masked, call.slope, call.mask + 8 * BITS, call.gates)
         state = fusion, pointer(call.x, stored), pointer(call.dy, stored)
-        reduce(steps.add_gradient, state, call, table, vector(0.0, real), real)
+        reduce(steps.add_gradient, state, call, table, real)
         threads = thread_count()
         for channel in own_channels(call.channels):
             lanes, mean = first(call.channels - channel), _get(call.saved, call, 0, channel)

@@ -6,7 +6,7 @@ import numpy as np
 
 from syncnorm.kernels.cpu.runtime import helper
 from syncnorm.kernels.cpu.simd import ALL, LANES, Vec, fma, select
-from syncnorm.kernels.cpu.simd_memory import Pointer, load, load_bits, pointer, prefetch, store, stream
+from syncnorm.kernels.cpu.simd_memory import Pointer, load, load_bits, pointer, store, stream
 
 # The table's rows. While the input is summed, MEAN holds the shift.
 MEAN, GAIN, OFFSET, MEAN_GRADIENT, PROJECTION = range(5)
@@ -51,9 +51,8 @@ def _gated(fusion: Fusion, at: int, dy: Vec, centred: Vec, row: Any) -> Vec:
 
 
 @helper
-def add_input(state: Any, at: int, lanes: int, row: Any, s1: Vec, s2: Vec, ahead: int) -> tuple[Vec, Vec]:
+def add_input(state: Any, at: int, lanes: int, row: Any, s1: Vec, s2: Vec) -> tuple[Vec, Vec]:
     fusion, x = state
-    prefetch(x, ahead)
     shifted = select(_kept(fusion, at, lanes), load(x, at, lanes) - row[MEAN], 0.0)
     return s1 + shifted, fma(shifted, shifted, s2)
 
@@ -73,10 +72,8 @@ def write_output(state: Any, at: int, lanes: int, row: Any) -> None:
 
 
 @helper
-def add_gradient(state: Any, at: int, lanes: int, row: Any, s1: Vec, s2: Vec, ahead: int) -> tuple[Vec, Vec]:
+def add_gradient(state: Any, at: int, lanes: int, row: Any, s1: Vec, s2: Vec) -> tuple[Vec, Vec]:
     fusion, x, dy = state
-    prefetch(x, ahead)
-    prefetch(dy, ahead)
     kept = _kept(fusion, at, lanes)
     centred = select(kept, load(x, at, lanes) - row[MEAN], 0.0)
     gradient = select(kept, _gated(fusion, at, load(dy, at, lanes), centred, row), 0.0)

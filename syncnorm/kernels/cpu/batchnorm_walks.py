@@ -14,9 +14,11 @@ from syncnorm.kernels.cpu.simd_memory import Pointer, fence, load, pointer, stor
 
 TABLE_ROWS = 5
 
-# At most 64 terms meet in one lane before they are folded into float64.
+# About this many terms meet in one lane before they are folded into float64.
 _RUN = 64
-_TILE = 65536
+# Channels-last tensors are walked in this many far-apart places at once, each of them in memory order.
+_STREAMS = 4
+_TILE = 1 << 21
 
 
 class Table(NamedTuple):
@@ -37,7 +39,7 @@ def whole_vectors(count: int) -> int:
 def scratch_size(channels: int, inner: int, threads: int) -> int:
     """Doubles for the caller's sums, then either a table and each thread's sums, or a sweep's table."""
     row = whole_vectors(channels * (inner if inner < LANES else 1)) + LANES
-    return whole_vectors(1 + 4 * channels) + TABLE_ROWS * row + 2 * threads * whole_vectors(channels)
+    return whole_vectors(1 + 4 * channels) + TABLE_ROWS * row + 4 * threads * whole_vectors(channels)
 
 
 @helper
@@ -135,14 +137,17 @@ def _sweep_planes(step: Any, state: Any, call: Any, table: Table, at: int, stop:
 @helper
 def _sweep_columns(step: Any, state: Any, table: Table, at: int, stop: int) -> None:
     column, advance = at % table.period, LANES % table.period
-    while at + LANES <= stop:
-        step(state, at, ALL, of_columns(table, column))
-        at += LANES
-        column += advance
-        if column >= table.period:
-            column -= table.period
-    if at < stop:
-        step(state, at, first(stop - at), of_columns(table, column))
+    # Streams a whole number of cycles apart share their coefficients.
+    cycle = table.period * LANES // min(LANES, table.period & -table.period)
+    gap = (stop - at) // (_STREAMS * cycle) * cycle
+    for start in range(at, at + gap, LANES):
+        coefficients = of_columns(table, column)
+        for stream in range(_STREAMS):
+            step(state, start + stream * gap, ALL, coefficients)
+        column += advance - (table.period if column + advance >= table.period else 0)
+    for start in range(at + _STREAMS * gap, stop, LANES):
+        step(state, start, first(stop - start), of_columns(table, column))
+        column += advance - (table.period if column + advance >= table.period else 0)
 
 
 @helper
@@ -164,9 +169,7 @@ def sweep(step: Any, state: Any, call: Any, table: Table, real: Any) -> None:
 
 
 @helper
-def _reduce_planes(
-    step: Any, state: Any, call: Any, table: Table, sums: Pointer, zero: Vec, real: Any
-) -> None:
+def _reduce_planes(step: Any, state: Any, call: Any, table: Table, sums: Pointer, real: Any) -> None:
     outer, channels, inner = call.outer, call.channels, call.inner
     width, image = whole_vectors(channels), channels * inner
     # A unit is one channel's piece of a long plane, or its short planes in a few images.
@@ -177,18 +180,18 @@ def _reduce_planes(
     row = start // pieces // channels * images
     for _ in range(start, stop):
         coefficients, length = _of_channel(table, channel, real), min(piece, inner - offset)
-        tail, ahead = (1 << (length % LANES)) - 1, 512
+        tail = (1 << (length % LANES)) - 1
         plane = row * image + channel * inner + offset
         # Two pairs of sums, so that one addition need not wait for the last.
-        a, b, c, d = zero, zero, zero, zero
+        a = b = c = d = vector(0.0, real)
         for _ in range(min(images, outer - row)):
             at, end = plane, plane + length
             while at + LANES <= end:
-                a, b = step(state, at, ALL, coefficients, a, b, at + ahead)
+                a, b = step(state, at, ALL, coefficients, a, b)
                 a, b, c, d = c, d, a, b
                 at += LANES
             if at < end:
-                c, d = step(state, at, tail, coefficients, c, d, at + ahead)
+                c, d = step(state, at, tail, coefficients, c, d)
             plane += image
         sums[channel] += add_lanes(a + c)
         sums[width + channel] += add_lanes(b + d)
@@ -200,43 +203,56 @@ def _reduce_planes(
 
 
 @helper
-def _reduce_rows(step: Any, state: Any, call: Any, table: Table, sums: Pointer, zero: Vec) -> None:
-    channels = call.channels
-    width, block = whole_vectors(channels), max(8, min(_RUN, 2048 // channels))
-    row, stop = share(call.outer)
-    while row < stop:
-        start, end = row * channels, min(row + block, stop) * channels
-        # Blocks are read column by column, which the hardware cannot foresee; fetch the next in order.
-        ahead = end
-        for column in range(0, channels, LANES):
-            coefficients, lanes = of_columns(table, column), first(channels - column)
-            a, b, at = zero, zero, start + column
-            while at < end:
-                a, b = step(state, at, lanes, coefficients, a, b, ahead)
-                at += channels
-                ahead += LANES
-            store(sums, column, load(sums, column, ALL) + a, ALL)
-            store(sums, width + column, load(sums, width + column, ALL) + b, ALL)
-        row += block
+def _add_rows(step: Any, state: Any, table: Table, runs: Pointer, start: int, rows: int, gap: int) -> None:
+    """Adds `rows` rows that lie `gap` elements apart to the running sums."""
+    channels = table.period
+    for column in range(0, channels, LANES):
+        coefficients, lanes = of_columns(table, column), first(channels - column)
+        a, b = load(runs, 2 * column, ALL), load(runs, 2 * column + LANES, ALL)
+        for row in range(rows):
+            a, b = step(state, start + row * gap + column, lanes, coefficients, a, b)
+        store(runs, 2 * column, a, ALL)
+        store(runs, 2 * column + LANES, b, ALL)
 
 
 @helper
-def _thread_sums(call: Any, table: Table, thread: int) -> Pointer:
+def _reduce_rows(step: Any, state: Any, call: Any, table: Table, sums: Pointer, runs: Pointer) -> None:
+    channels, width = call.channels, whole_vectors(call.channels)
+    start, stop = share(call.outer)
+    gap, passes = (stop - start) // _STREAMS, _RUN // _STREAMS
+    for block in range(0, max(gap, 1), passes):
+        for index in range(0, 2 * width, LANES):
+            store(runs, index, 0.0, ALL)
+        for row in range(start + block, start + min(gap, block + passes)):
+            _add_rows(step, state, table, runs, row * channels, _STREAMS, gap * channels)
+        spare = start + _STREAMS * gap
+        if block == 0 and spare < stop:
+            _add_rows(step, state, table, runs, spare * channels, stop - spare, channels)
+        for column in range(0, width, LANES):
+            for part in range(2):
+                place = part * width + column
+                store(sums, place, load(sums, place, ALL) + load(runs, 2 * column + part * LANES, ALL), ALL)
+
+
+@helper
+def _thread_sums(call: Any, table: Table, thread: int) -> int:
+    """The address of a thread's two rows of float64 sums, which two rows of running sums follow."""
     before = whole_vectors(1 + 4 * call.channels) + TABLE_ROWS * table.stride
-    return pointer(call.scratch + 8 * (before + 2 * thread * whole_vectors(call.channels)), np.float64)
+    return call.scratch + 8 * (before + 4 * thread * whole_vectors(call.channels))
 
 
 @helper
-def reduce(step: Any, state: Any, call: Any, table: Table, zero: Vec, real: Any) -> None:
-    """Folds `a, b = step(state, index, lanes, coefficients, a, b, index to prefetch)` over each channel."""
-    sums = _thread_sums(call, table, thread_index())
-    for index in range(0, 2 * whole_vectors(call.channels), LANES):
+def reduce(step: Any, state: Any, call: Any, table: Table, real: Any) -> None:
+    """Folds `a, b = step(state, index, lanes, coefficients, a, b)` over each channel."""
+    address, width = _thread_sums(call, table, thread_index()), whole_vectors(call.channels)
+    sums = pointer(address, np.float64)
+    for index in range(0, 2 * width, LANES):
         store(sums, index, 0.0, ALL)
     barrier()
     if call.inner > 1:
-        _reduce_planes(step, state, call, table, sums, zero, real)
+        _reduce_planes(step, state, call, table, sums, real)
     else:
-        _reduce_rows(step, state, call, table, sums, zero)
+        _reduce_rows(step, state, call, table, sums, pointer(address + 16 * width, real))
     barrier()
 
 
@@ -245,7 +261,7 @@ def reduced(call: Any, table: Table, channel: int, threads: int) -> tuple[Vec, V
     """The two sums that `reduce` found for a vector of channels."""
     a = b = vector(0.0, np.float64)
     for thread in range(threads):
-        sums = _thread_sums(call, table, thread)
+        sums = pointer(_thread_sums(call, table, thread), np.float64)
         a += load(sums, channel, ALL)
         b += load(sums, whole_vectors(call.channels) + channel, ALL)
     return a, b

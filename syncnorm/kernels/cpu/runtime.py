@@ -25,7 +25,7 @@ Kernel = Callable[[bytes], None]
 ELEMENTS_PER_THREAD = 32768
 
 # Outputs past this size would only push their own input out of the cache.
-STREAMING_BYTES = 12 << 20
+STREAMING_BYTES = 4 << 20
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 helper = register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)
