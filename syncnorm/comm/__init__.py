@@ -3,6 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from syncnorm.comm import exit_hook
+from syncnorm.comm.environment import launched_with_others
+
 if TYPE_CHECKING:
     from syncnorm.comm.contract import Exchange, Group, Message
     from syncnorm.comm.errors import DivergenceError, JobError
@@ -37,6 +40,10 @@ __all__ = [
     "init",
     "resolve",
 ]
+
+
+if launched_with_others():
+    exit_hook.prepare()
 
 
 def __getattr__(name: str) -> Any:

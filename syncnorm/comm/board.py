@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
-from syncnorm.comm.status import Status
+from syncnorm.comm.status import GONE, Status
 
 _POLL = 0.25
 _LAST_WORDS = 2.0  # seconds that closing waits for a store that does not answer
@@ -23,6 +23,7 @@ class Board:
         self._connect, self._rank, self._ranks = connect, rank, ranks
         self._store: dist.Store | None = None
         self._status = self._sent = Status()
+        self._last: Status | None = None
         self._closed = threading.Event()
         self._courier = threading.Thread(target=self._run, name="syncnorm board", daemon=True)
         self._courier.start()
@@ -31,7 +32,7 @@ class Board:
         self._status = status
 
     def close(self, last: Status | None = None) -> None:
-        self._status = last or self._sent
+        self._last = last
         self._closed.set()
         if threading.current_thread() is not self._courier:
             self._courier.join(_LAST_WORDS)
@@ -39,9 +40,9 @@ class Board:
     def _run(self) -> None:
         try:
             while not self._closed.wait(_POLL):
-                self._send()
+                self._send(self._status)
                 self._fetch()
-            self._send()
+            self._send(self._last or self._sent)
         except dist.DistError:
             self.lost = True
         self._store = None
@@ -55,18 +56,17 @@ class Board:
                 self._store.append(key, "")
         return self._store
 
-    def _send(self) -> None:
-        status = self._status
+    def _send(self, status: Status) -> None:
         if status != self._sent:
             self._open().set(str(self._rank), status.encode())
-            if status.state == "finished":
+            if status.state in GONE:
                 self._open().append("gone", f"{self._rank} {status.encode()}\n")
             self._sent = status
 
     def _fetch(self) -> None:
         if self._rank == self._ranks[0]:
             texts = dict(zip(self._ranks, self._open().multi_get(list(map(str, self._ranks))), strict=True))
-        elif self._sent.state not in ("running", "finished"):
+        elif self._sent.state not in ("running", *GONE):
             lines = (line.partition(b" ") for line in self._open().get("gone").splitlines())
             texts = {int(rank): text for rank, _, text in lines}
         else:

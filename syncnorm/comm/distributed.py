@@ -5,6 +5,7 @@ collectives. They are built straight on the store, because `new_group` must be c
 order, and a layer meets its group only when it first runs.
 """
 
+import contextlib
 import itertools
 import os
 import socket
@@ -22,7 +23,7 @@ from syncnorm.comm.device import DeviceLink
 from syncnorm.comm.environment import claim_rank, detect_launch
 from syncnorm.comm.errors import UNEVEN_BATCHES, JobError, name_ranks
 from syncnorm.comm.job import Job
-from syncnorm.comm.status import Status
+from syncnorm.comm.status import State, Status
 
 _generations = itertools.count()
 
@@ -53,6 +54,7 @@ class TorchJob(Job):
         self._finalizer = weakref.finalize(dist.group.WORLD, self._close_if_ours, os.getpid())
         self._finalizer.atexit = False
         watchdog.watch(self)
+        shutdown.on_failure.append(self._announce_failure)
 
     def is_current(self) -> bool:
         return dist.is_initialized() and self._world() is dist.group.WORLD
@@ -111,6 +113,13 @@ class TorchJob(Job):
         # Without torchrun, the store lives in rank 0 and ends with it.
         return self.board.reports | ({0: Status("finished", "finished")} if self.board.lost else {})
 
+    def _announce_failure(self) -> None:
+        """No launcher may be there to end the others, and NCCL does not notice a peer's end."""
+        self.board.close(self._last_status("failed"))
+
+    def _last_status(self, state: State) -> Status:
+        return Status(state, state, {key: channel.count for key, channel in self.channels.items()})
+
     def leave(self) -> None:
         self._finalizer.detach()
         self._close_channels()
@@ -134,9 +143,10 @@ class TorchJob(Job):
             channel.close("This layer's group ended with torch.distributed's process group.")
         watchdog.unwatch(self)
         # Gloo's peers notice closed sockets. Posting as well would log an error if rank 0 has gone first.
-        tell = (self._nccl or detect_launch().launcher == "torchrun") and not shutdown.failing()
-        counts = {key: channel.count for key, channel in self.channels.items()}
-        self.board.close(Status("finished", "finished", counts) if tell else None)
+        tell = self._nccl or detect_launch().launcher == "torchrun"
+        self.board.close(self._last_status("failed" if shutdown.failing() else "finished") if tell else None)
+        with contextlib.suppress(ValueError):
+            shutdown.on_failure.remove(self._announce_failure)
 
 
 class GlooLink:

@@ -63,6 +63,12 @@ def _number(environ: Mapping[str, str], name: str) -> int:
     return int(text)
 
 
+def launched_with_others() -> bool:
+    """Unlike `detect_launch`, this never raises, so it is safe during an import."""
+    sizes = (os.environ.get(names.split()[2], "") for names in _VARIABLES.values())
+    return any(size not in ("", "0", "1") for size in sizes)
+
+
 def claim_rank() -> None:
     """Marks this process as the rank, so that those it starts know they only inherit its variables."""
     os.environ[_CLAIM] = f"{os.getpid()} {detect_launch()}"

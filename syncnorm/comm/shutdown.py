@@ -1,7 +1,6 @@
 """Ends the whole job when one rank fails, whatever threads that rank has left running."""
 
 import atexit
-import builtins
 import contextlib
 import functools
 import io
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
+from syncnorm.comm import exit_hook
 from syncnorm.comm.environment import detect_launch
 from syncnorm.comm.errors import UNEVEN_BATCHES
 
@@ -25,6 +25,7 @@ _owner = 0  # the process that is the rank; a forked worker inherits the hooks a
 _exit_code = 0
 _caught = ""
 _on_success: list[Callable[[], None]] = []
+on_failure: list[Callable[[], None]] = []
 
 
 def guard(rank: int) -> None:
@@ -36,9 +37,7 @@ def guard(rank: int) -> None:
     _owner = os.getpid()
     _register(_owner)
     sys.excepthook = functools.partial(_on_exception, sys.excepthook)
-    for home, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
-        if hasattr(home, name):
-            setattr(home, name, _noticing(getattr(home, name)))
+    exit_hook.install(_on_exit)
 
 
 def on_success(callback: Callable[[], None]) -> None:
@@ -73,15 +72,21 @@ def say(text: str) -> None:
 
 def abort(code: int) -> NoReturn:
     """Ends this process now, and has its launcher end the others."""
-    _after(GRACE, os._exit, code)  # over a dead link, MPI_Abort itself can hang
+    _after(GRACE + _DRAIN, os._exit, code)  # over a dead link, MPI_Abort itself can hang
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
+    _tell_the_others()
     time.sleep(_DRAIN)
     if mpi := running_mpi():
         mpi.COMM_WORLD.Abort(code)
     _abort_without_mpi(code)
     os._exit(code)
+
+
+def _tell_the_others() -> None:
+    for callback in list(on_failure):
+        callback()
 
 
 def _abort_without_mpi(code: int) -> None:
@@ -131,37 +136,17 @@ def _on_exception(
     say(report.getvalue())
 
 
-class _FailingExit(SystemExit):
-    """Python has no hook for an uncaught SystemExit, but it reads `code` with no caller on the stack."""
-
-    @property  # type: ignore[override]
-    def code(self) -> Any:
-        code = self.args[0]
-        if sys._getframe().f_back is None and _owner == os.getpid() and not failing():
-            _fail((code % 256 or 1) if isinstance(code, int) else 1)
-            calls = "".join(traceback.format_tb(self.__traceback__)[:-1])
-            say(f"Traceback (most recent call last):\n{calls}SystemExit: {code}")
-        return code
-
-    @code.setter
-    def code(self, code: Any) -> None:
-        self.args = (code,)
-
-
-def _noticing(leave: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-    @functools.wraps(leave)
-    def noticing_exit(code: Any = None) -> NoReturn:
-        if code in (None, 0) or threading.current_thread() is not threading.main_thread():
-            leave(code)
-        raise _FailingExit(code)
-
-    return noticing_exit
+def _on_exit(code: Any, trace: TracebackType | None) -> None:
+    if _owner == os.getpid() and not failing():
+        _fail((code % 256 or 1) if isinstance(code, int) else 1)
+        say(f"Traceback (most recent call last):\n{''.join(traceback.format_tb(trace))}SystemExit: {code}")
 
 
 def _at_exit(process: int) -> None:
     if process != os.getpid():
         return
     if failing():
+        _tell_the_others()
         time.sleep(_DRAIN)
         _abort_without_mpi(_exit_code)
         return

@@ -30,6 +30,8 @@ def torch_wait(thread: threading.Thread) -> tuple[State, str]:
     if getattr(model, "process_group", None) is world:
         return "ddp", "waiting at the start of a DistributedDataParallel forward"
     name = innermost.f_code.co_name
+    if name == "_verify_param_shape_across_processes" and innermost.f_locals.get("process_group") is world:
+        return "collective", "waiting to construct DistributedDataParallel"
     if name in _SYMMETRIC and (_C10D, name) in calls and innermost.f_locals.get("group") in (None, world):
         return "collective", f"waiting in torch.distributed.{name}"
     return "running", RUNNING

@@ -9,15 +9,20 @@ from syncnorm.comm.errors import RUN_ALONE, UNEVEN_BATCHES, explain_divergence, 
 
 # "exchange": in one of ours. "ddp": in the broadcast that starts DDP's forward. "collective": in a barrier
 # or the like over all ranks. "joined": out of batches inside DDP's join().
-State = Literal["running", "exchange", "ddp", "collective", "joined", "finished", "diverged"]
+State = Literal["running", "exchange", "ddp", "collective", "joined", "finished", "failed", "diverged"]
+GONE = ("finished", "failed")
 
 RUNNING = "running its own code"
 SETTLED = 3.0  # seconds in one place, before a report counts as evidence
 
-_JOIN_ADVICE = (
-    "DDP's join() cannot stand in for a rank in synchronized layers. Pass throw_on_early_termination=True "
-    "and catch the error on all ranks, or give every rank the same number of batches."
-)
+_ADVICE = {
+    "failed": "The cause is in that rank's output.",
+    "finished": UNEVEN_BATCHES,
+    "joined": (
+        "DDP's join() cannot stand in for a rank in synchronized layers. Pass throw_on_early_termination="
+        "True and catch the error on all ranks, or give every rank the same number of batches."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,7 @@ def judge(reports: Mapping[int, Status], ranks: Collection[int]) -> str | None:
     settled = {
         rank: status
         for rank, status in reports.items()
-        if status.state in ("finished", "diverged")
-        or (status.state != "running" and status.waited >= SETTLED)
+        if status.state in (*GONE, "diverged") or (status.state != "running" and status.waited >= SETTLED)
     }
     return _diverged(settled) or _abandoned(settled) or _deadlocked(settled, ranks)
 
@@ -65,7 +69,7 @@ def _diverged(reports: Mapping[int, Status]) -> str | None:
 
 
 def _abandoned(reports: Mapping[int, Status]) -> str | None:
-    for state, verb, advice in (("finished", "finished", UNEVEN_BATCHES), ("joined", "joined", _JOIN_ADVICE)):
+    for state, advice in _ADVICE.items():
         gone = {rank: status for rank, status in reports.items() if status.state == state}
         waiting = {
             rank: status
@@ -74,7 +78,7 @@ def _abandoned(reports: Mapping[int, Status]) -> str | None:
         }
         if waiting:
             return (
-                f"These ranks wait in vain, because {name_ranks(gone)} {verb} without them:\n"
+                f"These ranks wait in vain, because {name_ranks(gone)} {state} without them:\n"
                 f"{list_places(_places(waiting))}\n{advice}"
             )
     return None
@@ -83,7 +87,7 @@ def _abandoned(reports: Mapping[int, Status]) -> str | None:
 def _needs(status: Status, rank: int, other: Status) -> bool:
     if status.state == "exchange":
         return rank in status.members and status.is_ahead_of(other)
-    return status.state in ("ddp", "collective") and other.state == "finished"
+    return status.state in ("ddp", "collective") and other.state in GONE
 
 
 def _deadlocked(reports: Mapping[int, Status], ranks: Collection[int]) -> str | None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 from syncnorm.comm import shutdown
 from syncnorm.comm.errors import RUN_ALONE, explain_divergence, name_ranks
 from syncnorm.comm.stack import torch_wait
-from syncnorm.comm.status import SETTLED, Status, judge
+from syncnorm.comm.status import GONE, SETTLED, Status, judge
 
 if TYPE_CHECKING:
     from syncnorm.comm.job import Job
@@ -108,7 +108,7 @@ class _Watch:
         return {
             rank: status
             for rank, (status, when) in self._heard.items()
-            if status.state in ("finished", "diverged") or now - when < 4 * TICK
+            if status.state in (*GONE, "diverged") or now - when < 4 * TICK
         }
 
     def _absent(self, status: Status, reports: dict[int, Status]) -> str:

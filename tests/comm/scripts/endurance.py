@@ -1,0 +1,39 @@
+"""100,000 exchanges on each transport, then what they have left behind."""
+
+import json
+import os
+
+import psutil
+import torch
+
+import syncnorm
+from syncnorm import comm
+
+world = syncnorm.init("cpu")
+
+
+def usage():
+    from mpi4py import MPI
+
+    spare = MPI.COMM_SELF.Dup()  # handles are reused, so a new one shows how many are taken
+    handle = spare.py2f()
+    spare.Free()
+    process = psutil.Process()
+    return {"rss": process.memory_info().rss, "others": [process.num_fds(), process.num_threads(), handle]}
+
+
+def run(transport, exchanges):
+    with comm.force(transport):
+        layers = [
+            syncnorm.SyncBatchNorm1d(8, process_group=spec) for spec in (None, "node", world.size, None)
+        ]
+        model, x = torch.nn.Sequential(*layers), torch.randn(4, 8)
+        for _ in range(exchanges // 8):
+            model(x).sum().backward()
+
+
+for transport in "mpi", "torch":
+    run(transport, 4000)
+    before = usage()
+    run(transport, 100_000)
+    os.write(1, f"SEEN {json.dumps([transport, before, usage()])}\n".encode())

@@ -1,0 +1,110 @@
+"""A job that does everything that could be mistaken for a fault. Each rank prints one line of JSON."""
+
+import atexit
+import json
+import os
+import sys
+import threading
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+import syncnorm
+from syncnorm import comm
+from syncnorm.comm import status, watchdog
+
+
+def listeners():
+    return {s.laddr for s in psutil.Process().net_connections() if s.status == psutil.CONN_LISTEN}
+
+
+inherited = listeners()  # from mpiexec
+world = syncnorm.init("cpu")  # at the top level, so spawned workers run it too
+
+
+class Probe:
+    """What a DataLoader worker sees."""
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        try:
+            comm.resolve(None)
+            refused = False
+        except comm.JobError as error:
+            refused = "DataLoader" in str(error)
+        return {"rank": syncnorm.init().rank, "refused": refused, "mpi": "mpi4py.MPI" in sys.modules}
+
+
+def train(model, batches):
+    for _ in range(batches):
+        model(torch.randn(3, 4) + world.rank).square().sum().backward()
+
+
+def ranks_added():
+    values = torch.tensor([world.rank + 1.0], dtype=torch.float64)
+    return comm.resolve(None).exchange("ranks", "sum", 1).sum(values).item()
+
+
+def alone():
+    """Long enough for every verdict to fall, and for the note of a stall."""
+    if world.rank == 0:
+        time.sleep(status.SETTLED + 3 * watchdog.TICK)
+
+
+def main(*contexts):
+    seen = {"rank": world.rank, "local": [world.local_rank, world.local_size], "transport": world.transport}
+    seen["threads"] = torch.get_num_threads()
+    network = nn.Sequential(nn.Linear(4, 4), syncnorm.SyncBatchNorm1d(4, process_group="node"))
+    model = DistributedDataParallel(network)
+    try:
+        with model.join(throw_on_early_termination=True):
+            train(model, 10 + world.rank)
+    except RuntimeError as error:
+        seen["join"] = "exhausted" in str(error)
+    seen["batches"] = int(network[1].num_batches_tracked)
+
+    for context in contexts if world.rank == 0 else ():
+        loader = DataLoader(Probe(), None, num_workers=1, multiprocessing_context=context)
+        (seen[context],) = loader
+    alone()
+    seen["sum"] = ranks_added()
+
+    try:
+        sys.exit(3)
+    except SystemExit as caught:
+        seen["caught"] = caught.code
+
+    comm.connect("torch").exchange("gloo", "sum", 1).sum(torch.ones(1, dtype=torch.float64))
+    seen["listening"] = sorted({address.ip for address in listeners() - inherited})
+
+    del model
+    dist.destroy_process_group()
+    if world.transport == "torch":
+        try:
+            train(network, 1)
+        except comm.JobError as error:
+            seen["destroyed"] = "not running" in str(error)
+    assert syncnorm.init() == world
+    train(DistributedDataParallel(network), 1)
+    seen["restarted"] = ranks_added()
+    return seen, network
+
+
+if __name__ == "__main__":
+    seen, network = main(*sys.argv[1:])
+
+    def carry_on():
+        """Training outlives the main thread, and rank 0 outlives the others."""
+        train(network, 1)
+        alone()
+        seen["mean"] = network[1].running_mean.tolist()
+
+    threading.Thread(target=carry_on).start()
+    atexit.register(lambda: os.write(1, f"SEEN {json.dumps(seen)}\n".encode()))

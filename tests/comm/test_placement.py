@@ -1,0 +1,140 @@
+"""Reading the launcher's environment, and choosing cores, devices and addresses."""
+
+import pytest
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+import syncnorm
+from syncnorm.comm import JobError, check_group, discovery
+from syncnorm.comm.environment import Launch, detect_launch
+from syncnorm.comm.placement import choose_device, core_share, thread_count
+from syncnorm.comm.rendezvous import choose_address
+
+HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+OPEN_MPI = {
+    f"OMPI_COMM_WORLD_{name}": value
+    for name, value in {"RANK": "3", "SIZE": "4", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}.items()
+}
+SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0"}
+BY_HAND = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
+TORCHRUN = BY_HAND | {"TORCHELASTIC_RUN_ID": "none"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "launch"),
+    [
+        ({}, Launch()),
+        ({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, Launch()),
+        (HYDRA | SRUN, Launch("hydra", 3, 4, 1, 2)),
+        (OPEN_MPI | BY_HAND, Launch("openmpi", 3, 4, 1, 2)),
+        (OPEN_MPI | TORCHRUN, Launch("torchrun", 5, 8, 1, 4)),
+        (SRUN | BY_HAND, Launch("env", 5, 8, 1, 4)),
+        (SRUN | {"WORLD_SIZE": "1", "PMI_SIZE": "2"}, Launch("srun", 1, 2, 0, 1)),
+    ],
+)
+def test_the_innermost_launcher_counts(environ, launch):
+    assert detect_launch(environ) == launch
+
+
+def test_a_garbled_variable_is_named():
+    with pytest.raises(JobError, match="WORLD_SIZE must be a whole number, not 'two'"):
+        detect_launch({"WORLD_SIZE": "two"})
+
+
+@pytest.mark.parametrize(
+    ("environ", "torch_size", "transport"),
+    [
+        ({}, 0, None),
+        ({}, 1, None),
+        ({}, 2, "torch"),
+        (HYDRA, 0, "mpi"),
+        (HYDRA, 1, "mpi"),
+        (HYDRA, 4, "mpi"),
+        (HYDRA, 8, "torch"),
+        (HYDRA | TORCHRUN, 0, "torch"),
+        (SRUN, 0, "mpi"),
+        (SRUN, 2, "torch"),
+    ],
+)
+def test_the_automatic_transport(monkeypatch, environ, torch_size, transport):
+    monkeypatch.setattr(discovery, "detect_launch", lambda: detect_launch(environ))
+    monkeypatch.setattr(discovery, "_mpi_jobs", {})
+    monkeypatch.setattr(dist, "is_initialized", lambda: torch_size > 0)
+    monkeypatch.setattr(dist, "get_world_size", lambda: torch_size)
+    assert discovery.automatic_transport() == transport
+
+
+@pytest.mark.parametrize(
+    ("bindings", "smt", "threads"),
+    [
+        ([range(16)] * 4, 1, 4),
+        ([range(16)] * 4, 2, 2),
+        ([range(8), range(8, 16)], 1, 8),
+        ([range(8), range(8), range(8, 16)], 1, 4),
+        ([[0], [1]], 2, 1),
+        ([range(2)] * 16, 1, 1),
+    ],
+)
+def test_cores_are_divided(bindings, smt, threads):
+    assert thread_count(core_share(bindings[0], bindings), smt) == threads
+
+
+@given(st.lists(st.sets(st.integers(0, 15), min_size=1), min_size=1, max_size=8))
+def test_the_shares_add_up_to_the_cores(bindings):
+    assert sum(core_share(mine, bindings) for mine in bindings) == len(set().union(*bindings))
+
+
+@pytest.mark.parametrize(
+    ("requested", "local_rank", "gpus", "device"),
+    [
+        (None, 3, 0, "cpu"),
+        (None, 3, 8, "cuda:3"),
+        (None, 3, 1, "cuda:0"),  # --gpus-per-task=1
+        ("cuda", 3, 2, "cuda:1"),
+        ("cuda:1", 0, 2, "cuda:1"),
+        ("cuda:0", 1, 2, "cuda:0"),
+        ("cpu", 3, 8, "cpu"),
+    ],
+)
+def test_the_device(requested, local_rank, gpus, device):
+    assert choose_device(requested, local_rank, gpus) == device
+
+
+@pytest.mark.parametrize(("requested", "gpus"), [("cuda", 0), ("cuda:2", 2), ("mps", 1)])
+def test_a_device_that_is_not_there(requested, gpus):
+    with pytest.raises(ValueError, match=requested):
+        choose_device(requested, 0, gpus)
+
+
+def test_the_address_is_one_that_other_nodes_can_reach():
+    everywhere = {"127.0.0.1/8": "lo", "172.17.0.1/16": "docker0"}
+    first = everywhere | {"192.168.7.1/24": "usb0", "10.0.0.1/24": "eth0", "10.1.0.1/24": "ib0"}
+    second = everywhere | {"10.0.0.2/24": "eth0", "10.1.0.2/24": "ib0"}
+    assert choose_address([first]) == "127.0.0.1"
+    assert choose_address([first, second]) == "10.0.0.1"
+    assert choose_address([first, second], ["ib0"]) == "10.1.0.1"
+
+
+@pytest.mark.parametrize(
+    ("spec", "error", "words"),
+    [
+        ("nodes", ValueError, '"node"'),
+        (0, ValueError, "at least one"),
+        (dist.GroupMember.NON_GROUP_MEMBER, ValueError, "not a member"),
+        (True, TypeError, "bool"),
+        (2.0, TypeError, "float"),
+        ([0, 1], TypeError, "list"),
+    ],
+)
+def test_a_bad_group(spec, error, words):
+    with pytest.raises(error, match=words):
+        check_group(spec)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"transport": "nccl"}, {"timeout": 0}, {"timeout": float("nan")}, {"timeout": "60"}]
+)
+def test_bad_arguments_to_init(arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        syncnorm.init(**arguments)
