@@ -5,8 +5,9 @@ import struct
 
 import torch
 
+from syncnorm.kernels.cpu.lrn_blocks import BLOCK
 from syncnorm.kernels.cpu.lrn_kernel import PREFETCH_CHUNKS, STREAM, local_response_norm
-from syncnorm.kernels.cpu.lrn_sums import BLOCK, CHUNK, STAGE
+from syncnorm.kernels.cpu.lrn_sums import CHUNK, STAGE
 from syncnorm.kernels.cpu.runtime import ELEMENTS_PER_THREAD, compile_kernel, launcher
 from syncnorm.kernels.cpu.simd_memory import STORAGE
 from syncnorm.kernels.lrn import Box
@@ -41,25 +42,25 @@ class Kernel:
         behind = [_chunks(axis.before * axis.stride) for axis in axes]
         ahead = [_chunks(axis.after * axis.stride) for axis in axes]
         lags = list(itertools.accumulate(ahead))
-        # The last stage's sums are used at once, so their ring is one chunk.
-        rings = [_slots(back + 1 + on) * CHUNK for back, on in zip(behind, ahead, strict=True)] + [CHUNK]
+        # Each stage's source, then the ring between the power and the last stage.
+        spans = [back + 1 + on for back, on in zip(behind, ahead, strict=True)]
+        rings = [_slots(span) * CHUNK for span in (*spans, lags[-1] - lags[len(box.axes) - 1] + 1)]
         starts = [0, *itertools.accumulate(length + BLOCK for length in rings)]
         stages = [
             STAGE.pack(
-                axis.stride, axis.period, axis.before, axis.after,
-                sum(1 << bit for bit in range(0, BLOCK - 1, axis.period)), lags[i],
+                axis.stride, axis.period, axis.before * axis.stride, axis.after * axis.stride,
+                sum(1 << bit for bit in range(0, BLOCK - 1, axis.period)), BLOCK % axis.period, lags[i],
                 starts[i], rings[i] - 1, starts[i + 1], rings[i + 1] - 1,
             )
             for i, axis in enumerate(axes)
         ]  # fmt: skip
 
         real = torch.promote_types(dtype, torch.float32)
-        slots = _slots(lags[-1] + 1 + PREFETCH_CHUNKS)
-        places = (starts[-1] + backward * slots * CHUNK) * real.itemsize
+        places, slots = starts[-1] * real.itemsize, _slots(lags[-1] + 1 + PREFETCH_CHUNKS)
         self._scratch_bytes = places + 16 * slots
         stream = STREAM.pack(
             0, self._scratch_bytes, chunks, rows, inner, _chunks(inner), sum(behind),
-            len(box.axes), len(stages), starts[-1], places, slots,
+            len(box.axes), len(stages), starts[-2], rings[-1] - 1, places, 2 * slots - 1,
         )  # fmt: skip
         self._constants = stream[8:] + b"".join(stages)
         # Each thread fills the pipeline for itself, which should be the smaller part of its work.

@@ -13,19 +13,32 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from syncnorm.kernels.cpu.lrn_power import power
+from syncnorm.kernels.cpu.lrn_blocks import (
+    BLOCK,
+    Block,
+    load_first,
+    load_whole,
+    multiply_add,
+    over,
+    prefetch_block,
+    store_first,
+    store_whole,
+    times,
+)
+from syncnorm.kernels.cpu.lrn_power import power, power_minus_three_quarters
 from syncnorm.kernels.cpu.lrn_sums import CHUNK, STAGE, sum_windows, wrap_ring
 from syncnorm.kernels.cpu.runtime import helper, share, thread_index, unpack
-from syncnorm.kernels.cpu.simd import ALL, LANES, Vec, first, fma, sqrt
-from syncnorm.kernels.cpu.simd_memory import Pointer, load, pointer, prefetch, store
+from syncnorm.kernels.cpu.simd import vector
+from syncnorm.kernels.cpu.simd_memory import pointer
 from syncnorm.kernels.lrn import CALL
 from syncnorm.kernels.record import Record
 
 # The stream takes the tensor as (outer, rows, inner): each strip of CHUNK columns in turn, row by row.
 # `lead` chunks come before a thread's first result. `direct` is the ring of dy·s^−β, and `places` that
-# of each chunk's index and length in the tensor; they hold `slots` chunks. STAGE records follow.
+# of each chunk's index and length in the tensor. `stages` STAGE records follow this one.
 STREAM = Record(
-    "Stream", "scratch scratch_bytes chunks rows inner strips lead axes stages direct places slots"
+    "Stream",
+    "scratch scratch_bytes chunks rows inner strips lead axes stages direct direct_mask places places_mask",
 )
 PREFETCH_CHUNKS = 4
 
@@ -34,9 +47,14 @@ _STREAM_AT, _STAGES_AT, _STAGE_BYTES = _CALL.itemsize, _CALL.itemsize + _STREAM.
 
 
 @intrinsic
-def advance(_: Any, record: Any, size: Any) -> Any:
+def _advance(_: Any, record: Any, size: Any) -> Any:
     """The record that starts `size` bytes on."""
     return record(record, types.int64), lambda context, builder, _, args: builder.gep(args[0], [args[1]])
+
+
+@helper
+def _stage(record: Any, index: int) -> Any:
+    return unpack(_advance(record, _STAGES_AT + index * _STAGE_BYTES), _STAGE)
 
 
 @helper
@@ -48,77 +66,69 @@ def _locate(stream: Any, chunk: int) -> tuple[int, int]:
 
 
 @helper
-def _power(s: Vec, beta: float) -> Vec:
-    if beta == 0.75:
-        root = sqrt(1 / s)
-        return root * sqrt(root)
-    return power(s, -beta)
+def _filled(value: float, real: Any) -> Block:
+    each = vector(value, real)
+    return each, each, each, each
 
 
 def local_response_norm(stored: type, real: type) -> Callable[[Any], None]:
+    per_line = 64 // np.dtype(stored).itemsize
+
     def kernel(record: Any) -> None:
-        call, stream = unpack(record, _CALL), unpack(advance(record, _STREAM_AT), _STREAM)
+        call, stream = unpack(record, _CALL), unpack(_advance(record, _STREAM_AT), _STREAM)
         x, dy, result = pointer(call.x, stored), pointer(call.dy, stored), pointer(call.result, stored)
         address = stream.scratch + thread_index() * stream.scratch_bytes
         scratch, places = pointer(address, real), pointer(address + stream.places, np.int64)
-        k, scale, beta, gain = real(call.k), real(call.scale), call.beta, real(-2 * call.beta * call.scale)
-        chunks, slot_mask, last = stream.chunks, stream.slots - 1, stream.stages - 1
+        k, scale, beta = _filled(call.k, real), _filled(call.scale, real), call.beta
+        gain = _filled(-2 * beta * call.scale, real)
+        chunks, mask, powered, last = stream.chunks, stream.places_mask, stream.axes - 1, stream.stages - 1
         start, stop = share(chunks)
         begin = max(0, start - stream.lead)
-        squares = unpack(advance(record, _STAGES_AT), _STAGE)
-        lag = unpack(advance(record, _STAGES_AT + last * _STAGE_BYTES), _STAGE).lag
-        for step in range(begin - PREFETCH_CHUNKS, stop + lag):
-            coming = step + PREFETCH_CHUNKS
-            places[2 * (coming & slot_mask)], places[2 * (coming & slot_mask) + 1] = _locate(stream, coming)
+        for step in range(begin - PREFETCH_CHUNKS, stop + _stage(record, last).lag):
+            coming = 2 * (step + PREFETCH_CHUNKS) & mask
+            places[coming], places[coming + 1] = _locate(stream, step + PREFETCH_CHUNKS)
+            next_x = places[coming]
             if begin <= step < chunks:
-                at, count = places[2 * (step & slot_mask)], places[2 * (step & slot_mask) + 1]
-                ring = squares.source + (step * CHUNK & squares.source_mask)
-                for i in range(0, count, LANES):
-                    value = load(x, at + i, first(count - i))
-                    store(scratch, ring + i, value * value, ALL)
+                at, count = places[2 * step & mask], places[(2 * step & mask) + 1]
+                ring = _stage(record, 0).source + (step * CHUNK & _stage(record, 0).source_mask)
+                for i in range(0, count, BLOCK):
+                    values = load_first(x, at + i, count - i)
+                    store_whole(scratch, ring + i, times(values, values))
             for index in range(last + 1):
-                stage = unpack(advance(record, _STAGES_AT + index * _STAGE_BYTES), _STAGE)
-                chunk = step - stage.lag
+                stage = _stage(record, index)
                 wrap_ring(stage, scratch)
+                chunk = step - stage.lag
                 if not (start if index == last else begin) <= chunk < chunks:
                     continue
-                slot = chunk & slot_mask
-                at, count = places[2 * slot], places[2 * slot + 1]
-                sum_windows(stage, scratch, chunk, count)
-                sums, direct = (
-                    stage.target + (chunk * CHUNK & stage.target_mask),
-                    stream.direct + slot * CHUNK,
+                at, count = places[2 * chunk & mask], places[(2 * chunk & mask) + 1]
+                next_own, place = places[2 * (chunk + PREFETCH_CHUNKS) & mask], chunk * CHUNK
+                target, direct = (
+                    stage.target + (place & stage.target_mask),
+                    stream.direct + (place & stream.direct_mask),
                 )
-                next_x, next_own = (
-                    places[2 * (coming & slot_mask)],
-                    places[2 * (chunk + PREFETCH_CHUNKS & slot_mask)],
-                )
-                if index == last and not call.dy:
-                    for i in range(0, count, LANES):
-                        lanes = first(count - i)
-                        prefetch(x, next_x + i)
-                        prefetch(result, next_own + i)
-                        s = fma(load(scratch, sums + i, ALL), scale, k)
-                        store(result, at + i, load(x, at + i, lanes) * _power(s, beta), lanes)
-                elif index == last:
-                    for i in range(0, count, LANES):
-                        lanes = first(count - i)
-                        prefetch(result, next_own + i)
-                        shared = load(scratch, sums + i, ALL) * gain
-                        store(
-                            result,
-                            at + i,
-                            fma(load(x, at + i, lanes), shared, load(scratch, direct + i, ALL)),
-                            lanes,
-                        )
-                elif index == stream.axes - 1:
-                    for i in range(0, count, LANES):
-                        lanes = first(count - i)
-                        prefetch(x, next_x + i)
-                        prefetch(dy, next_own + i)
-                        s = fma(load(scratch, sums + i, ALL), scale, k)
-                        own = load(dy, at + i, lanes) * _power(s, beta)
-                        store(scratch, direct + i, own, ALL)
-                        store(scratch, sums + i, own * load(x, at + i, lanes) * (1 / s), ALL)
+                phase = place % stage.period
+                i = 0
+                while i < count:
+                    sums = sum_windows(stage, scratch, place + i, phase)
+                    if index == powered:
+                        prefetch_block(x, next_x + i, per_line)
+                        prefetch_block(result if index == last else dy, next_own + i, per_line)
+                        s = multiply_add(sums, scale, k)
+                        factor = power_minus_three_quarters(s) if beta == 0.75 else power(s, -beta)
+                        y = times(load_first(x, at + i, count - i), factor)
+                        if index == last:
+                            store_first(result, at + i, y, count - i)
+                        else:
+                            gradient = load_first(dy, at + i, count - i)
+                            store_whole(scratch, direct + i, times(gradient, factor))
+                            store_whole(scratch, target + i, over(times(gradient, y), s))
+                    elif index == last:
+                        prefetch_block(result, next_own + i, per_line)
+                        values, own = load_first(x, at + i, count - i), load_whole(scratch, direct + i)
+                        store_first(result, at + i, multiply_add(values, times(sums, gain), own), count - i)
+                    else:
+                        store_whole(scratch, target + i, sums)
+                    i, phase = i + BLOCK, phase + stage.turn
+                    phase -= stage.period if phase >= stage.period else 0
 
     return kernel

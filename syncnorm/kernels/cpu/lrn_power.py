@@ -1,88 +1,150 @@
-"""s^b on vectors, as 2^(b·log₂ s). The C library's pow takes one element at a time."""
+"""s^b on blocks, to within a few roundings. The C library's pow takes one element at a time.
+
+Each lane of s is positive and normal, inf or NaN.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from numpy.polynomial import Chebyshev, Polynomial
 
-from syncnorm.kernels.cpu.simd import LANES, as_vector, call_llvm, mangle
+from syncnorm.kernels.cpu.simd import as_vector, call_llvm, mangle
 
-# log₂ m = u·Σ c·u²ⁱ with u = (m − 1)/(m + 1), and 2^r = Σ c·rⁱ.
-_LOG2 = [2 / math.log(2) / (2 * i + 1) for i in range(11)]
-_EXP2 = [math.log(2) ** i / math.factorial(i) for i in range(14)]
-# By width, how many terms of each leave less than a rounding, for |u| < 0.172 and |r| ≤ 0.5.
-_TERMS = {32: (5, 8), 64: (11, 14)}
+
+def _binomial(exponent: float, terms: int) -> list[float]:
+    """The series of (1 − e)^exponent."""
+    return [math.prod((j - exponent) / (j + 1) for j in range(i)) for i in range(terms)]
+
+
+def _shortened(series: list[float], terms: int, low: float, high: float) -> list[float]:
+    """The same function on [low, high] in fewer terms, with the error spread evenly and none at 0."""
+    rest = Polynomial(series[1:]).convert(kind=Chebyshev, domain=(low, high)).truncate(terms - 1)
+    return [series[0], *rest.convert(kind=Polynomial).coef.tolist()]
+
+
+# log₂ m = u·Σ c·u²ⁱ with u = (m − 1)/(m + 1), and 2^r = Σ c·rⁱ. Each table is by width.
+_LOG2_SERIES = [2 / math.log(2) / (2 * i + 1) for i in range(11)]
+_EXP2_SERIES = [math.log(2) ** i / math.factorial(i) for i in range(14)]
+_LOG2 = {32: _shortened(_LOG2_SERIES, 4, 0, 0.03), 64: _LOG2_SERIES}
+_EXP2 = {32: _shortened(_EXP2_SERIES, 7, -0.5, 0.5), 64: _EXP2_SERIES}
+_THREE_QUARTERS = {32: _shortened(_binomial(-0.75, 12), 7, -0.122, 0.126), 64: _binomial(-0.75, 4)}
 
 
 class _Emitter:
-    """The steps of the power, for one type of vector."""
+    """The steps of a power. Each is taken on all of a block's vectors before the next."""
 
-    def __init__(self, builder: ir.IRBuilder, reals: ir.VectorType, width: int) -> None:
-        self.builder, self.reals = builder, reals
-        self.integers = ir.VectorType(ir.IntType(width), LANES)
+    def __init__(self, builder: ir.IRBuilder, kind: ir.VectorType, width: int) -> None:
+        self.builder, self.kind, self.width = builder, kind, width
+        self.integers = ir.VectorType(ir.IntType(width), kind.count)
         self.format = np.finfo(f"float{width}")
-        self.log_terms, self.exp_terms = _TERMS[width]
 
     def call(self, name: str, *values: ir.Value) -> ir.Value:
-        return call_llvm(self.builder, f"llvm.{name}.{mangle(self.reals)}", self.reals, *values)
+        return call_llvm(self.builder, f"llvm.{name}.{mangle(self.kind)}", self.kind, *values)
 
     def polynomial(self, coefficients: list[float], x: ir.Value) -> ir.Value:
-        total = self.reals(coefficients[-1])
+        total = self.kind(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
-            total = self.call("fma", total, x, self.reals(coefficient))
+            total = self.call("fma", total, x, self.kind(float(coefficient)))
         return total
 
     def log2(self, s: ir.Value) -> tuple[ir.Value, ir.Value]:
         """A whole part, and a fraction within ±0.5."""
-        builder, shift, one = self.builder, self.integers(self.format.nmant), self.reals(1.0)
+        builder, shift, one = self.builder, self.integers(self.format.nmant), self.kind(1.0)
         bits = builder.bitcast(s, self.integers)
-        lowest = builder.bitcast(self.reals(math.sqrt(0.5)), self.integers)
+        lowest = builder.bitcast(self.kind(math.sqrt(0.5)), self.integers)
         whole = builder.ashr(builder.sub(bits, lowest), shift)
-        m = builder.bitcast(builder.sub(bits, builder.shl(whole, shift)), self.reals)
+        m = builder.bitcast(builder.sub(bits, builder.shl(whole, shift)), self.kind)
         u = builder.fdiv(builder.fsub(m, one), builder.fadd(m, one))
-        series = self.polynomial(_LOG2[: self.log_terms], builder.fmul(u, u))
-        return builder.sitofp(whole, self.reals), builder.fmul(u, series)
+        series = self.polynomial(_LOG2[self.width], builder.fmul(u, u))
+        return builder.sitofp(whole, self.kind), builder.fmul(u, series)
 
     def exp2(self, whole: ir.Value, fraction: ir.Value) -> ir.Value:
         builder, top = self.builder, self.format.maxexp
-        for symbol, limit in ("<", self.reals(float(top))), (">", self.reals(1.0 - top)):
+        for symbol, limit in ("<", self.kind(float(top))), (">", self.kind(1.0 - top)):
             whole = builder.select(builder.fcmp_ordered(symbol, whole, limit), whole, limit)
         # Adding 2^nmant leaves the biased exponent in the low bits. The two limits become inf and 0.
-        biased = builder.fadd(whole, self.reals(2.0**self.format.nmant + top - 1))
+        biased = builder.fadd(whole, self.kind(2.0**self.format.nmant + top - 1))
         bits = builder.shl(builder.bitcast(biased, self.integers), self.integers(self.format.nmant))
-        return builder.fmul(
-            self.polynomial(_EXP2[: self.exp_terms], fraction), builder.bitcast(bits, self.reals)
-        )
+        return builder.fmul(self.polynomial(_EXP2[self.width], fraction), builder.bitcast(bits, self.kind))
 
-    def power(self, s: ir.Value, high: ir.Value, low: ir.Value) -> ir.Value:
-        builder = self.builder
+    def general(self, s: ir.Value, high: ir.Value, low: ir.Value) -> ir.Value:
+        """s^(high + low), as 2^(b·log₂ s)."""
+        builder, infinity, zero = self.builder, self.kind(math.inf), self.kind(0.0)
         whole, fraction = self.log2(s)
         # b·log₂ s is never rounded as a whole, which would cost a large s its last digits.
         small = self.call("fma", high, fraction, builder.fmul(low, whole))
         nearest = self.call("roundeven", self.call("fma", high, whole, small))
         rest = builder.fadd(self.call("fma", high, whole, builder.fneg(nearest)), small)
-        infinity, zero = self.reals(math.inf), self.reals(0.0)
-        vanishes = builder.fcmp_ordered(
-            ">", s, builder.select(builder.fcmp_ordered("<", high, zero), zero, infinity)
-        )
-        limit = builder.select(vanishes, zero, s)
+        at_infinity = builder.select(builder.fcmp_ordered("<", high, zero), zero, infinity)
+        limit = builder.select(builder.fcmp_ordered("<", at_infinity, s), at_infinity, s)  # or NaN
         return builder.select(builder.fcmp_ordered("<", s, infinity), self.exp2(nearest, rest), limit)
+
+    def three_quarters(self, s: ir.Value) -> ir.Value:
+        """s^−0.75 = q³·(1 − e)^−0.75 with e = 1 − s·q⁴, for any q. Two square roots take twice as long."""
+        builder = self.builder
+
+        def error(q: ir.Value) -> tuple[ir.Value, ir.Value]:
+            square = builder.fmul(q, q)
+            return square, self.call("fma", builder.fneg(builder.fmul(s, square)), square, self.kind(1.0))
+
+        # A float's bits are close to its logarithm, so this q is within 3.4% of s^−0.25.
+        offset = self.integers(int(1.25 * (self.format.maxexp - 1.05) * 2**self.format.nmant))
+        quarter = builder.lshr(builder.bitcast(s, self.integers), self.integers(2))
+        q = builder.bitcast(builder.sub(offset, quarter), self.kind)
+        if self.width == 64:
+            q = builder.fmul(q, self.polynomial(_binomial(-0.25, 5), error(q)[1]))
+        square, e = error(q)
+        result = builder.fmul(builder.fmul(square, q), self.polynomial(_THREE_QUARTERS[self.width], e))
+        return builder.select(builder.fcmp_ordered("==", s, self.kind(math.inf)), self.kind(0.0), result)
+
+
+def _join(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
+    if len(parts) == 1:
+        return parts[0]
+    left, right = _join(builder, parts[: len(parts) // 2]), _join(builder, parts[len(parts) // 2 :])
+    return builder.shuffle_vector(left, right, _run(0, 2 * left.type.count))
+
+
+def _run(start: int, count: int) -> ir.Value:
+    return ir.VectorType(ir.IntType(32), count)(list(range(start, start + count)))
+
+
+def _on_block(
+    builder: ir.IRBuilder, kind: Any, step: Callable[..., ir.Value], block: ir.Value, *constants: ir.Value
+) -> ir.Value:
+    """Runs an `_Emitter` method on the block as one long vector."""
+    s = _join(builder, [builder.extract_value(block, part) for part in range(kind.count)])
+    emitter = _Emitter(builder, s.type, kind.dtype.element.bitwidth)
+    result = step(emitter, s, *(_join(builder, [constant] * kind.count) for constant in constants))
+    lanes = s.type.count // kind.count
+    for part in range(kind.count):
+        block = builder.insert_value(
+            block, builder.shuffle_vector(result, result, _run(part * lanes, lanes)), part
+        )
+    return block
 
 
 @intrinsic
 def power(_: Any, s: Any, exponent: Any) -> Any:
-    """s^exponent, for a scalar exponent that is not 0. Each lane of s is positive and normal, inf or NaN."""
+    """s^exponent, for a float64 exponent that is not 0."""
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        high = context.cast(builder, args[1], types.float64, s.element)
-        low = builder.fsub(args[1], context.cast(builder, high, s.element, types.float64))
+        real = s.dtype.element
+        high = context.cast(builder, context.cast(builder, args[1], types.float64, real), real, types.float64)
         parts = (
-            as_vector(context, builder, high, s.element, s),
-            as_vector(context, builder, low, types.float64, s),
+            as_vector(context, builder, part, types.float64, s.dtype)
+            for part in (high, builder.fsub(args[1], high))
         )
-        return _Emitter(builder, args[0].type, s.element.bitwidth).power(args[0], *parts)
+        return _on_block(builder, s, _Emitter.general, args[0], *parts)
 
     return s(s, types.float64), lower
+
+
+@intrinsic
+def power_minus_three_quarters(_: Any, s: Any) -> Any:
+    return s(s), lambda context, builder, _, args: _on_block(builder, s, _Emitter.three_quarters, args[0])

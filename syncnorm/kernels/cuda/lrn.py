@@ -1,0 +1,136 @@
+"""Local response normalization on a GPU: chooses one of three kernels for a box, and its launch.
+
+Short windows along one or two axes are compiled in, and stay in registers. The rest take the tiles kernel.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from syncnorm.kernels.cuda import runtime
+from syncnorm.kernels.lrn import CALL, MOST_AXES, Axis, Box
+from syncnorm.kernels.record import Record
+
+ROWS = Record("Rows", "elements length halo")
+COLUMNS = Record("Columns", "outer rows width inner strip strips segment halo")
+TILES = Record("Tiles", "rows inner tile_rows strips tiles axes")
+SIDE = Record("Side", " ".join(Axis._fields))
+
+_THREADS, _TILE_THREADS, _WARP = 256, 512, 32
+_LONGEST_LINE, _LONGEST_SIDE = 16, 9  # of a window that stays in registers, along one axis and along two
+_LONGEST_WIDE = 7  # with several columns to a thread
+_LONGEST_AXIS = 1 << 30  # that a thread counts along in 32 bits
+_SHORTEST_SEGMENT = 8
+_SHARED_BYTES = 48 << 10
+_SECTOR_BYTES = 32
+
+
+class Launch(NamedTuple):
+    code: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    fields: bytes  # those that follow the call's
+    shared_bytes: int = 0
+    scratch_bytes: int | None = None  # None where the kernel takes no scratch argument
+
+
+def _parts(total: int, each: int) -> int:
+    return -(-total // each)
+
+
+def _size(axis: Axis) -> int:
+    return axis.before + 1 + axis.after
+
+
+def _rows(dtype: torch.dtype, box: Box, backward: bool) -> Launch:
+    (axis,), lanes = box.axes, 16 // dtype.itemsize
+    halo = _parts(axis.before + axis.after if backward else max(axis.before, axis.after), lanes)
+    code = runtime.source(
+        "lrn.cuh lrn_rows.cu", CALL, ROWS,
+        ELEMENT=dtype, LANES=lanes, BEFORE=axis.before, AFTER=axis.after, THREADS=_THREADS,
+    )  # fmt: skip
+    blocks = _parts(box.elements, _THREADS // _WARP * (_WARP - 2 * halo) * lanes)
+    return Launch(code, (blocks,), (_THREADS,), ROWS.pack(box.elements, axis.length, halo))
+
+
+def _columns(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -> Launch:
+    down, planar, inner = box.axes[-1], len(box.axes) == 2, box.inner
+    width, outer = down.stride // inner, box.elements // down.period
+    lanes = 2 if dtype == torch.float64 else 4
+    if inner % lanes or _size(down) > _LONGEST_WIDE:
+        lanes = 1
+    # Rows that a thread asks for at once: enough bytes in flight to cover the memory's latency.
+    depth = min(8, 32 // (lanes * dtype.itemsize))
+    code = runtime.source(
+        "lrn.cuh lrn_columns.cu", CALL, COLUMNS,
+        ELEMENT=dtype, LANES=lanes, BEFORE=down.before, AFTER=down.after, PLANAR=planar, THREADS=_THREADS,
+        FORWARD_DEPTH=depth, BACKWARD_DEPTH=depth if lanes == 1 else 2,
+    )  # fmt: skip
+    strip, halo = inner // lanes, 0
+    if planar:
+        strip = min(strip, 4 if lanes * dtype.itemsize == 16 else 8)
+        halo = strip * (down.before + down.after if backward else max(down.before, down.after))
+    strips = _parts(inner // lanes, strip)
+    blocks = _parts(outer * strips * width * strip, _THREADS - 2 * halo)
+    # Each segment reads a window's worth of rows again, so there are only as many as fill the GPU twice.
+    segment = max(_SHORTEST_SEGMENT, _parts(down.length, _parts(8 * multiprocessors, blocks)))
+    fields = COLUMNS.pack(outer, down.length, width, inner, strip, strips, segment, halo)
+    return Launch(code, (blocks, _parts(down.length, segment)), (_THREADS,), fields)
+
+
+def _tiles(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -> Launch:
+    inner, rows = box.inner, box.elements // box.inner
+    cell_bytes = (3 if backward else 2) * max(4, dtype.itemsize)
+    cells = _SHARED_BYTES // cell_bytes
+    width = min(_WARP, 1 << (inner - 1).bit_length())
+    while width * box.rows > cells and width * dtype.itemsize > _SECTOR_BYTES:
+        width //= 2
+    # Small tiles are stacked, to give each thread a few elements.
+    tile_rows = min(rows, box.rows * max(1, 4 * _TILE_THREADS // (width * box.rows)))
+    strips = _parts(inner, width)
+    tiles, tile_bytes = _parts(rows, tile_rows) * strips, tile_rows * width * cell_bytes
+    fits = tile_bytes <= _SHARED_BYTES
+    blocks = min(tiles, (32 if fits else 2) * multiprocessors)
+    sides = [SIDE.pack(axis.stride // inner, *axis[1:]) for axis in box.axes]
+    fields = TILES.pack(rows, inner, tile_rows, strips, tiles, len(sides)) + b"".join(
+        (sides * MOST_AXES)[:MOST_AXES]
+    )
+    code = runtime.source(
+        "lrn.cuh lrn_tiles.cu", CALL, TILES, SIDE, ELEMENT=dtype, MOST_AXES=MOST_AXES, THREADS=_TILE_THREADS
+    )
+    memory = (tile_bytes, 0) if fits else (0, blocks * tile_bytes)
+    return Launch(code, (blocks,), (width, _TILE_THREADS // width), fields, *memory)
+
+
+def plan(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -> Launch:
+    first, last = box.axes[0], box.axes[-1]
+    if max(first.length, last.length) <= _LONGEST_AXIS:
+        if len(box.axes) == 1 and _size(last) <= _LONGEST_LINE:
+            return (
+                _rows(dtype, box, backward)
+                if box.inner == 1
+                else _columns(dtype, box, backward, multiprocessors)
+            )
+        square = (first.before, first.after) == (last.before, last.after)
+        if len(box.axes) == 2 and square and first.period == last.stride and _size(last) <= _LONGEST_SIDE:
+            return _columns(dtype, box, backward, multiprocessors)
+    return _tiles(dtype, box, backward, multiprocessors)
+
+
+class Kernel:
+    """See `syncnorm.kernels.lrn.Kernel`."""
+
+    alignment = 16
+
+    def __init__(self, dtype: torch.dtype, box: Box, device: torch.device, backward: bool) -> None:
+        self._launch, self._device = plan(dtype, box, backward, runtime.multiprocessors(device)), device
+        self._kernel = runtime.Kernel(self._launch.code, "backward" if backward else "forward", device)
+
+    def __call__(self, call: bytes) -> None:
+        _, grid, block, fields, shared, scratch_bytes = self._launch
+        arguments = runtime.by_value(call + fields)
+        if scratch_bytes is None:
+            self._kernel(grid, block, arguments)
+        else:
+            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=self._device)
+            self._kernel(grid, block, arguments, scratch.data_ptr(), shared=shared)
