@@ -22,6 +22,7 @@ from tests.support.jobs import MPIEXEC, ROOT, run
 NEEDED = ["cupy", "hypothesis", "mpi4py", "pytest_mpi", "pytest_timeout"]
 KERNEL_TESTS = ["tests/cuda", "tests/batchnorm", "tests/lrn", "tests/binary"]
 SANITIZED_TESTS = ["tests/cuda/test_geometry.py", "tests/lrn", "tests/binary/test_layers.py"]
+ALWAYS_RUN = ["test_on_gpu.py", "test_runtime.py"]
 CORES_PER_STEP = 4
 
 
@@ -30,9 +31,15 @@ def pytest_collection_modifyitems(config, items):
 
     def wanted(item):
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        return item.path.name == "test_on_gpu.py" or backend in map(chosen.get, ["backend", "cuda_backend"])
+        return item.path.name in ALWAYS_RUN or backend in map(chosen.get, ["backend", "cuda_backend"])
 
     items[:] = filter(wanted, items)
+
+
+def pytest_sessionfinish(session):
+    """A step that skipped everything has shown nothing."""
+    if not session.config.pluginmanager.get_plugin("terminalreporter").stats.get("passed"):
+        session.exitstatus = session.exitstatus or 1
 
 
 def plan_steps(backend, folder):

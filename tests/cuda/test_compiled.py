@@ -7,7 +7,7 @@ from syncnorm.kernels.cuda import batchnorm, geometry, runtime
 from tests.cuda.nvrtc import ARCHITECTURES, compile_cubin, disassemble
 
 FLOAT64 = r"\bD(ADD|MUL|FMA|SETP)\b|\.F64\b"
-RUN, FOLD = 32, 10  # elements summed in float32, and the float64 instructions that add them on
+RUN, FOLD = 32, 13  # elements summed in float32, and the float64 instructions that add them on
 
 
 def name_of(value):

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from syncnorm.kernels.cuda import geometry, runtime
+from syncnorm.kernels.cuda import batchnorm, geometry, runtime
 from tests.emulator import ASCENDING, DESCENDING, emulate_cuda
-from tests.support.reference import FLOATS, check, draw, make_layer
+from tests.support.reference import FLOATS, assert_matches, check, draw, expected_results, make_layer
 
 H100 = 132  # multiprocessors
 
@@ -79,6 +79,15 @@ def test_wide_offsets_serve_whole_packets_too(shape, checked_device, plan_as_if,
     check_plain_and_fused(shape, torch.float32, checked_device)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(4, 8, 256), (1024, 8, 1)])
+@pytest.mark.parametrize("huge", [1e20, 3e38])
+def test_a_run_that_overflows_is_repeated_without_harm_to_its_neighbours(huge, shape, dtype, checked_device):
+    (shard,) = draw([shape], dtype)
+    shard.x[0, 0, 0], shard.x[2, 3, -1], shard.dy[2, 3, -1] = huge, -huge, 4
+    check(make_layer(8, track_running_stats=False), [shard], checked_device)
+
+
 @settings(max_examples=60)
 @given(
     shape=st.tuples(st.integers(2, 40), st.integers(1, 70), st.integers(1, 9) | st.integers(1, 70)),
@@ -145,21 +154,24 @@ def test_the_order_of_blocks_and_threads_changes_no_bit(shape, dtype):
         torch.testing.assert_close(results(order), first, rtol=0, atol=0)
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("shape", [(2**15 + 1, 2, 2**16 + 1), (2**26 + 1, 64)], ids=["planes", "columns"])
-def test_offsets_past_32_bits_when_emulated(shape):
-    x = torch.zeros(shape, dtype=torch.bfloat16)
-    x[-1, -1] = 64
-    count, layer = x.numel() // shape[1], make_layer(shape[1], momentum=1.0, affine=False)
-    with emulate_cuda(), torch.no_grad():
-        y = layer(x)
-    mean = 64 / shape[0]
-    variance = 64 * mean - mean**2
-    assert (
-        layer.running_mean[-1].item() == pytest.approx(mean, rel=1e-6) and not layer.running_mean[:-1].any()
+@pytest.mark.slow  # reserves 34 GB of addresses, though it touches few
+@pytest.mark.parametrize("shape", [(2, 2**16, 2**15 + 1), (1025, 2**22, 1)], ids=["planes", "columns"])
+def test_offsets_past_32_bits_when_emulated(shape, monkeypatch):
+    """Only the first and last blocks do any work. The last channels' final rows lie past 2³²."""
+    whole_source, start = batchnorm.source, "const Geometry& g = launch.g;"
+    skip = "if (blockIdx.x > 0 && blockIdx.x < gridDim.x - 1) return;"
+    monkeypatch.setattr(
+        batchnorm, "source", lambda *a, **k: whole_source(*a, **k).replace(start, start + skip)
     )
-    assert layer.running_var[-1].item() == pytest.approx(variance * count / (count - 1), rel=1e-6)
-    expected = (x[[0, -2, -1], -1].double() - mean) / (variance + layer.eps) ** 0.5
-    torch.testing.assert_close(y[[0, -2, -1], -1], expected.bfloat16())
-    assert not y[-1, :-1].any()
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    (shard,) = draw([(shape[0], 8, shape[2])], torch.bfloat16)
+    options = {"affine": False, "track_running_stats": False}
+    expected, scales = expected_results(make_layer(8, **options), [shard], 0)
+    x, dy = (torch.empty(shape, dtype=torch.bfloat16) for _ in range(2))
+    x[:, -8:], dy[:, -8:] = shard.x, shard.dy
+    assert x[-1, -8:].storage_offset() > 2**32
+    with emulate_cuda():
+        y = make_layer(shape[1], **options)(x.requires_grad_())
+        (dx,) = torch.autograd.grad(y, x, dy)
+    for name, actual in ("y", y), ("dx", dx):
+        assert_matches(actual[:, -8:], expected[name], name, scales[name])

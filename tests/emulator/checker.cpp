@@ -46,7 +46,8 @@ void watch(void* at, unsigned long size, bool writes, bool bypasses_cache = fals
     if (!region_count) return;
     Region& region = region_of(static_cast<char*>(at), size);
     if (region.kind == Region::PRIVATE) return;
-    if (!region.bytes) region.bytes = static_cast<History*>(calloc(region.end - region.begin, sizeof(History)));
+    if (!region.bytes)
+        region.bytes = static_cast<History*>(calloc(region.end - region.begin, sizeof(History)));
     const Access access{emulator::thread_in_grid(), ++now};
     History* first = region.bytes + (static_cast<char*>(at) - region.begin);
     for (History* byte = first; byte < first + size; ++byte) {
@@ -72,7 +73,8 @@ extern "C" void allow(char* begin, char* end, int kind) {
 
 void emulator::begin_watch(unsigned blocks, unsigned threads) {
     now = 0, block_threads = threads;
-    if (region_count) last_fences = static_cast<unsigned*>(calloc(size_t(blocks) * threads, sizeof(unsigned)));
+    if (region_count)
+        last_fences = static_cast<unsigned*>(calloc(size_t(blocks) * threads, sizeof(unsigned)));
 }
 
 void emulator::end_watch() {

@@ -181,7 +181,9 @@ struct Place {
     unsigned line;
 };
 #define REPORT(check, text) \
-    extern "C" void __ubsan_handle_##check(Place* at) { emulator::fail(text " at %s:%u", at->file, at->line); }
+    extern "C" void __ubsan_handle_##check(Place* at) { \
+        emulator::fail(text " at %s:%u", at->file, at->line); \
+    }
 REPORT(type_mismatch_v1, "misaligned or null access")
 REPORT(out_of_bounds, "array index out of bounds")
 REPORT(shift_out_of_bounds, "shift out of range")

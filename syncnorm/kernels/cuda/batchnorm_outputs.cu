@@ -31,7 +31,8 @@ __device__ __forceinline__ void clear_masked(real (&values)[LANES], unsigned kee
 
 // Many threads work out a channel's coefficients. This is true in just one of them.
 __device__ inline bool keeps_books(const Geometry& g, Offset cell, i64 channel) {
-    return blockIdx.y == 0 && thread_in_block() < cells_in_block() && cell == channel * (COLUMNS ? g.inner : 1);
+    const bool spill = thread_in_block() == cells_in_block();
+    return blockIdx.y == 0 && !spill && cell == channel * (COLUMNS ? g.inner : 1);
 }
 
 __device__ inline Affine prepare_forward(const Launch<Forward>& launch, Offset cell) {
@@ -54,7 +55,8 @@ __device__ inline Affine prepare_forward(const Launch<Forward>& launch, Offset c
     return saved.affine();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS) normalize(const Launch<Forward> launch) {
+extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
+    normalize(const Launch<Forward> launch) {
     const Forward& call = launch.call;
     const Geometry& g = launch.g;
     const Inputs inputs{call.x, call.residual, call.mask, 0};
@@ -103,20 +105,22 @@ __device__ inline Correction prepare_backward(const Backward& call, i64 channel)
     return {saved.affine(), real(sums[channel] / count - lost_from(saved.mean) * tilt), real(tilt)};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS) propagate(const Launch<Backward> launch) {
+extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
+    propagate(const Launch<Backward> launch) {
     const Backward& call = launch.call;
     const Geometry& g = launch.g;
     const int gate = launch.options.gate;
     const bool needs_x = (call.total && call.dx) || gate == RECOMPUTED;
     const Inputs inputs{call.x, call.dy, call.mask, call.gates, !needs_x};
-    const Coefficients<Correction> corrections([&](Offset cell) { return prepare_backward(call, channel_of(g, cell)); });
+    const Coefficients<Correction> corrections(
+        [&](Offset cell) { return prepare_backward(call, channel_of(g, cell)); });
     const real slope = call.slope;
 
     Walk<OUTPUTS> walk(g);
 #pragma unroll 1
     for (Distance left = g.rounds; left > 0; --left)
         inputs.round(g, walk, [&](Sample& sample) {
-            gate_gradient(sample, gate, slope, [&](int lane) -> Affine { return corrections.at(sample, lane); });
+            gate_gradient(sample, gate, slope, [&](int lane) { return corrections.at(sample, lane); });
             if (call.mask) clear_masked(sample.other, sample.keep);
             if (call.dresidual) store(g, call.dresidual, sample, sample.other);
             if (!call.dx) return;

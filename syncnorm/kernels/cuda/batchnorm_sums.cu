@@ -7,29 +7,31 @@ struct InputRun {
     real shift[STRANDS], count[STRANDS], sum[STRANDS], squares[STRANDS];
     unsigned started;  // lanes whose strand has its shift
 
-    __device__ __forceinline__ void add(const Sample& sample) {
+    __device__ __forceinline__ void add(const Sample& sample, real scale) {
         if (const unsigned first = sample.keep & ~started) {
 #pragma unroll
             for (int lane = LANES - 1; lane >= 0; --lane)
-                if (first >> lane & 1) shift[strand_of(lane)] = sample.x[lane];
+                if (first >> lane & 1) shift[strand_of(lane)] = sample.x[lane] * scale;
             started |= COLUMNS ? first : ~0u;
         }
 #pragma unroll
         for (int lane = 0; lane < LANES; ++lane) {
             if (!(sample.keep >> lane & 1)) continue;
             const int strand = strand_of(lane);
-            const real difference = sample.x[lane] - shift[strand];
+            const real difference = fma(sample.x[lane], scale, -shift[strand]);
             count[strand] += 1;
             sum[strand] += difference;
             squares[strand] = fma(difference, difference, squares[strand]);
         }
     }
 
-    __device__ __forceinline__ double2 fold(int strand) const {
+    __device__ __forceinline__ bool overflowed(int strand) const { return !isfinite(squares[strand]); }
+
+    __device__ __forceinline__ double2 fold(int strand, double unit) const {
         if (!(started >> strand & 1)) return {};
-        const double gap = shift[strand] - origins[cell_of(strand)];
-        const double moved = fma(double(count[strand]), gap, double(sum[strand]));
-        return {moved, fma(gap, moved + sum[strand], double(squares[strand]))};
+        const double gap = shift[strand] * unit - origins[cell_of(strand)], near = sum[strand] * unit;
+        const double far = fma(double(count[strand]), gap, near);
+        return {far, fma(gap, far + near, squares[strand] * unit * unit)};
     }
 };
 
@@ -63,18 +65,25 @@ struct GradientRun {
     Affine affine[STRANDS];
     real sum[STRANDS], moment[STRANDS];
 
-    __device__ __forceinline__ void add(Sample& sample) {
+    __device__ __forceinline__ void add(Sample& sample, real scale) {
         gate_gradient(sample, gate, slope, [&](int lane) { return affine[strand_of(lane)]; });
 #pragma unroll
         for (int lane = 0; lane < LANES; ++lane) {
             if (!(sample.keep >> lane & 1)) continue;
             const int strand = strand_of(lane);
-            sum[strand] += sample.other[lane];
-            moment[strand] = fma(sample.other[lane], sample.x[lane] - affine[strand].mean, moment[strand]);
+            const real gradient = sample.other[lane] * scale;
+            sum[strand] += gradient;
+            moment[strand] = fma(gradient, sample.x[lane] - affine[strand].mean, moment[strand]);
         }
     }
 
-    __device__ __forceinline__ double2 fold(int strand) const { return {sum[strand], moment[strand]}; }
+    __device__ __forceinline__ bool overflowed(int strand) const {
+        return !isfinite(sum[strand] + moment[strand]);
+    }
+
+    __device__ __forceinline__ double2 fold(int strand, double unit) const {
+        return {sum[strand] * unit, moment[strand] * unit};
+    }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
@@ -84,7 +93,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
     const int gate = launch.options.gate, thread = thread_in_block();
 
     __shared__ Affine affines[MOST_CELLS];
-    if (thread < cells_in_block()) affines[thread] = Saved::read(call, channel_of(g, first_cell() + thread)).affine();
+    if (thread < cells_in_block())
+        affines[thread] = Saved::read(call, channel_of(g, first_cell() + thread)).affine();
     __syncthreads();
     GradientRun empty{gate, real(call.slope)};
 #pragma unroll
@@ -96,7 +106,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
         const double moment = sums.y - lost_from(saved.mean) * sums.x;
         pointer<double>(call.local)[channel] = sums.x;
         pointer<double>(call.local)[g.channels + channel] = moment;
-        if (call.dweight) store_as(launch.options.parameter_dtype, call.dweight, channel, moment * saved.invstd);
-        if (call.dbias) store_as(launch.options.parameter_dtype, call.dbias, channel, sums.x);
+        const i64 dtype = launch.options.parameter_dtype;
+        if (call.dweight) store_as(dtype, call.dweight, channel, moment * saved.invstd);
+        if (call.dbias) store_as(dtype, call.dbias, channel, sums.x);
     });
 }

@@ -26,10 +26,10 @@ template <class Call> __device__ inline double2* partial_sums(const Call& call) 
 __device__ inline void write_forward_sums(const Forward& call, i64 channel, double n, double k, double2 s) {
     double* sums = pointer<double>(call.local) + 1 + channel;
     const double high1 = cut(n * k), high2 = cut(n * (k * k));
-    sums[0] = high1;
-    sums[call.channels] = fma(n, k, -high1) + s.x;
-    sums[2 * call.channels] = high2;
-    sums[3 * call.channels] = fma(n, k * k, -high2) + 2 * k * s.x + s.y;
+    sums[0] = fma(n, k, -high1) + s.x;
+    sums[call.channels] = fma(n, k * k, -high2) + 2 * k * s.x + s.y;
+    sums[2 * call.channels] = high1;
+    sums[3 * call.channels] = high2;
     if (channel == 0) sums[-1] = n;
 }
 
@@ -39,14 +39,15 @@ struct Moments {
 
 __device__ inline Moments read_forward_sums(const Forward& call, i64 channel) {
     const double* sums = pointer<double>(call.total) + 1 + channel;
-    const double n = *pointer<double>(call.total), high1 = sums[0], low1 = sums[call.channels],
-                 high2 = sums[2 * call.channels], low2 = sums[3 * call.channels];
+    const double n = *pointer<double>(call.total), low1 = sums[0], low2 = sums[call.channels],
+                 high1 = sums[2 * call.channels], high2 = sums[3 * call.channels];
     const double centre = call.centre ? pointer<double>(call.centre)[channel] : 0;
     if (n == 0) return {0, 0, 0};
     const double m = cut((high1 + low1) / n);
     const double d1 = fma(-n, m, high1) + low1, d2 = fma(-n, m * m, high2) + low2 - 2 * m * d1;
     const double rest = d1 / n, variance = d2 / n - rest * rest;
-    return {n, m + rest + centre, variance < 0 ? 0 : variance};
+    // An infinite variance would pass for a gain of 0, so it is made NaN.
+    return {n, m + rest + centre, !isfinite(variance) ? variance - variance : variance < 0 ? 0 : variance};
 }
 
 __device__ inline void update_running(const Forward& call, i64 dtype, i64 channel, Moments batch) {

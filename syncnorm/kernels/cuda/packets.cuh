@@ -73,7 +73,8 @@ struct Inputs {
 #pragma unroll
         for (int i = 0; i < DEPTH; ++i) {
             Sample sample{places[i]};
-            if (sample.lanes && Tail::is_at(g, sample)) xs[i] = Tail::load(g, x), others[i] = Tail::load(g, other);
+            if (sample.lanes && Tail::is_at(g, sample))
+                xs[i] = Tail::load(g, x), others[i] = Tail::load(g, other);
             xs[i].unpack(sample.x);
             others[i].unpack(sample.other);
             const int shift = LANES < CHUNK ? sample.at % CHUNK : 0;

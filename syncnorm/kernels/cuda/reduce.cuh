@@ -12,6 +12,29 @@ __device__ __forceinline__ void operator+=(double2& sum, double2 term) { sum.x +
 // The float64 sums wait in shared memory, which leaves the registers to the loads.
 __shared__ double2 thread_sums[STRANDS][THREADS];
 
+// A `Run` takes scaled samples with add(), and gives each strand's unscaled float64 sums with fold().
+// Strands that overflowed are summed a second time, at a scale where no finite float32 can.
+template <class Run>
+__device__ __forceinline__ void add_run(const Geometry& g, const Inputs& inputs, Walk<SUMS>& walk, int rounds,
+                                        const Run& empty) {
+    const Walk<SUMS> start = walk;
+    bool again = false;
+#pragma unroll 1
+    for (unsigned due = (1u << STRANDS) - 1; due; again = true) {
+        Run run = empty;
+        walk = start;
+#pragma unroll 1
+        for (int left = rounds; left > 0; --left)
+            inputs.round(g, walk, [&](Sample& sample) { run.add(sample, again ? real(0x1p-68) : real(1)); });
+#pragma unroll
+        for (int strand = 0; strand < STRANDS; ++strand) {
+            if (!(due >> strand & 1) || (!again && run.overflowed(strand))) continue;
+            thread_sums[strand][thread_in_block()] += run.fold(strand, again ? 0x1p68 : 1);
+            due &= ~(1u << strand);
+        }
+    }
+}
+
 // Thread t gets the sum for the block's cell t.
 __device__ __forceinline__ double2 add_threads() {
     const int thread = thread_in_block();
@@ -42,13 +65,13 @@ __device__ __forceinline__ bool add_blocks(double2& sum, double2* partial, unsig
         if (!partial) continue;
         sum = {};
 #pragma unroll 8
-        for (int member = 0; member < members; ++member) sum += __ldcg(partial + (row + member * gap) * row_length);
+        for (int member = 0; member < members; ++member)
+            sum += __ldcg(partial + (row + member * gap) * row_length);
     }
     return true;
 }
 
-// A `Run` takes samples with add(), and gives each strand's float64 sums with fold(). One thread in
-// the grid calls `finish(channel, sums)` for each channel. Starts with a barrier.
+// One thread in the grid calls `finish(channel, sums)` for each channel. Starts with a barrier.
 template <class Run, class Finish>
 __device__ __forceinline__ void reduce(const Geometry& g, const Inputs& inputs, double2* partials,
                                        unsigned* tickets, Run empty, Finish finish) {
@@ -57,14 +80,8 @@ __device__ __forceinline__ void reduce(const Geometry& g, const Inputs& inputs, 
     for (int strand = 0; strand < STRANDS; ++strand) thread_sums[strand][thread] = {};
     __syncthreads();
 
-    for (Distance left = g.rounds; left > 0; left -= ROUNDS_PER_RUN) {
-        Run run = empty;
-#pragma unroll 1
-        for (int rounds = min(left, Distance(ROUNDS_PER_RUN)); rounds > 0; --rounds)
-            inputs.round(g, walk, [&](Sample& sample) { run.add(sample); });
-#pragma unroll
-        for (int strand = 0; strand < STRANDS; ++strand) thread_sums[strand][thread] += run.fold(strand);
-    }
+    for (Distance left = g.rounds; left > 0; left -= ROUNDS_PER_RUN)
+        add_run(g, inputs, walk, min(left, Distance(ROUNDS_PER_RUN)), empty);
 
     double2 sum = add_threads();
     const i64 cell = first_cell() + thread;

@@ -29,7 +29,9 @@ __device__ __forceinline__ int thread_in_block() { return threadIdx.y * blockDim
 __device__ __forceinline__ int cells_in_block() { return COLUMNS ? blockDim.x * LANES : blockDim.y; }
 __device__ __forceinline__ Offset first_cell() { return Offset(blockIdx.x) * cells_in_block(); }
 // Of the block's cells, the one that this thread's `lane` belongs to.
-__device__ __forceinline__ int cell_of(int lane) { return COLUMNS ? threadIdx.x * LANES + lane : threadIdx.y; }
+__device__ __forceinline__ int cell_of(int lane) {
+    return COLUMNS ? threadIdx.x * LANES + lane : threadIdx.y;
+}
 
 __device__ inline Offset channel_of(const Geometry& g, Offset cell) {
     return (COLUMNS ? cell / Offset(g.inner) : cell) % Offset(g.channels);
@@ -52,9 +54,14 @@ template <Pass pass> struct Walk {
 
     __device__ __forceinline__ explicit Walk(const Geometry& g) {
         const Offset cell = first_cell() + cell_of(0), span = g.span;
-        const Offset ahead = COLUMNS ? blockIdx.y * blockDim.y + threadIdx.y : blockIdx.y * blockDim.x + threadIdx.x;
-        row = g.start + (COLUMNS ? ahead * g.row_step + cell : ahead * LANES / span * g.row_step + cell * g.inner);
-        along = COLUMNS ? 0 : ahead * LANES % span;
+        if (COLUMNS) {
+            row = g.start + (blockIdx.y * blockDim.y + threadIdx.y) * g.row_step + cell;
+            along = 0;
+        } else {
+            const Offset ahead = (blockIdx.y * blockDim.x + threadIdx.x) * LANES;
+            row = g.start + ahead / span * g.row_step + cell * g.inner;
+            along = ahead % span;
+        }
         limit = cell < (COLUMNS ? g.pitch : g.channels) ? g.size : 0;
     }
 

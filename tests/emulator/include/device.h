@@ -87,15 +87,19 @@ MIN_MAX(int) MIN_MAX(unsigned) MIN_MAX(long long) MIN_MAX(unsigned long long)
 ATOMIC(Add, old + value) ATOMIC(And, old & value) ATOMIC(Or, old | value) ATOMIC(Exch, value)
 ATOMIC(Min, min(old, value)) ATOMIC(Max, max(old, value)) ATOMIC(Inc, old >= value ? 0 : old + 1)
 
-#define MATH(name, parameters, ...) \
-    namespace name##_float { using T = float; inline T name##f parameters { return __builtin_##name##f(__VA_ARGS__); } \
-                             inline T name parameters { return name##f(__VA_ARGS__); } } \
-    namespace name##_double { using T = double; inline T name parameters { return __builtin_##name(__VA_ARGS__); } } \
-    using name##_float::name##f, name##_float::name, name##_double::name;
-#define UNARY(name) MATH(name, (T a), a)
-#define BINARY(name) MATH(name, (T a, T b), a, b)
+#define UNARY(name) \
+    inline float name##f(float a) { return __builtin_##name##f(a); } \
+    inline float name(float a) { return name##f(a); } \
+    inline double name(double a) { return __builtin_##name(a); }
+#define BINARY(name) \
+    inline float name##f(float a, float b) { return __builtin_##name##f(a, b); } \
+    inline float name(float a, float b) { return name##f(a, b); } \
+    inline double name(double a, double b) { return __builtin_##name(a, b); }
 UNARY(sqrt) UNARY(fabs) UNARY(exp) UNARY(exp2) UNARY(log) UNARY(log2) UNARY(log1p) UNARY(rint) UNARY(floor)
-BINARY(pow) BINARY(fmin) BINARY(fmax) BINARY(copysign) MATH(fma, (T a, T b, T c), a, b, c)
+BINARY(pow) BINARY(fmin) BINARY(fmax) BINARY(copysign)
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
 inline float rsqrtf(float a) { return 1 / sqrt(a); }
 inline float rsqrt(float a) { return 1 / sqrt(a); }
