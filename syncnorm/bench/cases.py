@@ -195,7 +195,7 @@ class Suite:
 
 # In running order. Those that wait for torch.compile come last, where a time limit cuts.
 SUITES = {
-    "layers": Suite(_layers, 0.04, quick=True, memory=False),
+    "layers": Suite(_layers, 0.03, quick=True, memory=False),
     "sizes": Suite(_sizes, 0.1, quick=True),
     "lrn": Suite(_lrn, 0.1, quick=True),
     "step": Suite(_step, 5, quick=True),

@@ -23,7 +23,10 @@ _CHECKED_CHANNELS = 8
 _SUPPLIED = ("eval", "frozen", "int8")
 _ACTIVATED = ("relu", "residual")
 _TORCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
-_SYNCHRONIZED_PEERS = {cases.TORCH_SYNC: peers.TorchSyncBatchNorm, cases.FAIRSCALE: peers.fairscale_norm}
+_SYNCHRONIZED_PEERS: dict[str, Any] = {
+    cases.TORCH_SYNC: peers.TorchSyncBatchNorm,
+    cases.FAIRSCALE: peers.fairscale_norm,
+}
 # An α this large makes a wrong window show in the check.
 _LRN = {"size": 5, "alpha": 0.5, "k": 2.0}
 

@@ -26,7 +26,8 @@ def fairscale_norm(channels: int) -> nn.Module:
 
 def brevitas_convolution(*arguments: int, **options: object) -> nn.Module:
     """Binary weights scaled by each filter's mean magnitude, as ours are."""
-    from brevitas.inject.enum import RestrictValueType, ScalingImplType, StatsOp
+    from brevitas.core.function_wrapper import TensorClampSte
+    from brevitas.inject.enum import RestrictValueType, ScalingImplType, ScalingPerOutputType, StatsOp
     from brevitas.nn import QuantConv2d
     from brevitas.quant.binary import SignedBinaryWeightPerTensorConst
 
@@ -34,7 +35,8 @@ def brevitas_convolution(*arguments: int, **options: object) -> nn.Module:
         scaling_impl_type = ScalingImplType.STATS
         scaling_stats_op = StatsOp.AVE
         restrict_scaling_type = RestrictValueType.FP
-        scaling_per_output_channel = True
+        scaling_per_output_type = ScalingPerOutputType.CHANNEL
+        tensor_clamp_impl = TensorClampSte  # the default overwrites the weights
 
     return QuantConv2d(*arguments, weight_quant=PerFilter, **options)
 

@@ -51,7 +51,7 @@ def _measure(team: Team, request: Request, suite: str, case: Case) -> dict[str, 
     # Freezing what survives keeps this collection, and the next, short.
     gc.collect()
     gc.freeze()
-    team.touch_heap(8 * case.bytes)
+    team.touch_heap(32 * case.bytes)
     contender = layers.contender if case.feature in PASSES else steps.contender
     builders = {name: functools.partial(contender, team, case, name) for name in case.contenders}
     seconds = SUITES[suite].seconds / (1 if request.full else 3)

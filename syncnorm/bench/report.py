@@ -15,7 +15,10 @@ _SECTIONS = {
         "are fused in syncnorm, and followed by in-place operations in torch.",
     ),
     "sizes": ("Sizes and bandwidth", "The plain layer, from tiny inputs to those that no cache holds."),
-    "lrn": ("Local response normalization", "A window of 5 channels, against `torch.nn.LocalResponseNorm`."),
+    "lrn": (
+        "Local response normalization",
+        "A window of 5 channels, against `torch.nn.LocalResponseNorm`, in the dtypes that it takes.",
+    ),
     "step": (
         "Whole training steps",
         "Forward, loss, backward and SGD, under DDP where there are several ranks. syncnorm is "
@@ -100,7 +103,7 @@ def _conditions(datasets: list[Data]) -> str:
             if alone
             else f"{about['ranks']} ranks, one thread each.",
             f"{hardware['cpu']} ({hardware['instructions']}), {size(hardware['memory_bytes'])} of memory,",
-            f"{size(hardware['cache_bytes'])} of last-level cache on the {about['device'].upper()} device.",
+            f"{size(hardware['cache_bytes'])} of {'GPU L2' if 'gpu' in hardware else 'last-level'} cache.",
             *["**The ranks are oversubscribed.**"] * about["oversubscribed"],
             *["**A quick run: fewer and smaller cases than the targets are set for.**"]
             * (not all(data.about["full"] for data in datasets)),
@@ -113,11 +116,20 @@ def _runs(datasets: list[Data]) -> str:
         kinds = (", ".join(f"{name} {value}" for name, value in data.about[key].items()) for data in datasets)
         return "; or ".join(dict.fromkeys(kinds))
 
+    def faulted(data: Data) -> str:
+        counts = [result.get("faults") for row in data.rows for result in row.results.values()]
+        return f"{sum(map(bool, counts))} of {len(counts)}"
+
     lines = [
-        (data.suite, *(data.about[key] for key in ("ranks", "date", "seconds")), f"`{data.about['command']}`")
+        (
+            data.suite,
+            *(data.about[key] for key in ("ranks", "date", "seconds")),
+            faulted(data),
+            f"`{data.about['command']}`",
+        )
         for data in datasets
     ]
     return paragraphs(
-        table(("suite", "ranks", "date", "seconds", "command"), lines),
+        table(("suite", "ranks", "date", "seconds", "figures with page faults", "command"), lines),
         f"Versions: {listed('versions')}. Allocator: {listed('allocator') or 'unchanged'}.",
     )

@@ -40,15 +40,16 @@ def _model(team: Team, case: Case, **factories: Any) -> nn.Module:
 
 def contender(team: Team, case: Case, name: str) -> Contender:
     transport = "torch" if name in (cases.ON_TORCH, cases.EXCHANGES[cases.ON_TORCH]) else team.transport
-    if name in cases.EXCHANGES.values():
-        return _exchanges_alone(team, case, transport)
     images = layers.draw(team, "x", case.shape, "float32", case.layout)
+    if name in cases.EXCHANGES.values():
+        return _exchanges_alone(team, case, images, transport)
     factories, ratio, shared = _FACTORIES.get(name, {}), None, False
     context: Callable[[], Any] = nullcontext
     ours = name.startswith(cases.OURS)
     if case.feature == "binary":
         ratio = None if name == cases.TORCH else cases.RATIOS.get(name, 1.0)
-        factories = {"conv": functools.partial(syncnorm.BinaryConv2d, ratio=ratio)} if ours else factories
+        if ours and ratio is not None:
+            factories = {"conv": functools.partial(syncnorm.BinaryConv2d, ratio=ratio)}
     model = trained = _model(team, case, **factories)
     if case.feature != "binary":
         shared = name not in (cases.TORCH, cases.SILENT)
@@ -102,17 +103,14 @@ def _expected(team: Team, case: Case, shared: bool, ratio: float | None) -> tupl
     return sample, _model(team, case, norm=norm, conv=conv).double()(sample.double())
 
 
-def exchange_widths(model: nn.Module) -> list[int]:
-    """The doubles in each allreduce of one step."""
-    channels = [layer.num_features for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
-    return [1 + 4 * count for count in channels] + [2 * count for count in reversed(channels)]
-
-
-def _exchanges_alone(team: Team, case: Case, transport: str) -> Contender:
-    """One step's allreduces back to back, with no work between them."""
+def _exchanges_alone(team: Team, case: Case, images: Tensor, transport: str) -> Contender:
+    """The allreduces that one step makes, back to back with no work between them."""
+    model = syncnorm.convert(_model(team, case))
+    with team.exchanging(transport):
+        models.training_step(model, images, case.dtype)()
+    sites = [layer._site for layer in model.modules() if isinstance(layer, syncnorm.SyncBatchNorm)]
+    widths = [width for site in sites for _, _, width in site._exchanges]
     group = comm.connect(transport)
-    with torch.device("meta"):
-        widths = exchange_widths(models.build(case.network, case.shape[1]))
     messages = [group.exchange("the benchmark", "exchange", width).open(team.device) for width in widths]
 
     def run() -> None:

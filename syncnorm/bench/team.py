@@ -10,13 +10,14 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from syncnorm import comm
-from syncnorm.comm import mpi, placement
+from syncnorm.comm import mpi_library, placement
 
 Value = TypeVar("Value")
 
@@ -34,6 +35,7 @@ class Team:
         self.gpu = self.device.type == "cuda"
         self.transport = world.transport or "mpi"
         self.all_threads = torch.get_num_threads()
+        self._mpi: Any = None
         places = self.gather((platform.node(), placement.usable_cores()))
         self.hosts = len({host for host, _ in places})
         cores = {(host, core) for host, usable in places for core in usable}
@@ -41,9 +43,11 @@ class Team:
             set(self.gather(str(torch.cuda.get_device_properties(self.device).uuid))) if self.gpu else cores
         )
         self.oversubscribed = self.size > min(len(cores), len(gpus))
-        # MPI's barrier releases the ranks within microseconds of each other, but it spins.
-        self._mpi = mpi.load().COMM_WORLD if world.transport == "mpi" and not self.oversubscribed else None
+        # MPI releases the ranks within microseconds of each other, but it spins.
+        if world.transport == "mpi" and not self.oversubscribed:
+            self._mpi = mpi_library.load().COMM_WORLD
         self._touched = 0
+        self._most_touched = min(4 << 30, psutil.virtual_memory().available // (2 * world.local_size))
         # Freed memory stays in the heap, so no contender's outputs are page-faulted in anew.
         self.allocator = {
             name: value
@@ -52,15 +56,15 @@ class Team:
         }
 
     def gather(self, value: Value) -> list[Value]:
+        if self._mpi is not None:
+            return self._mpi.allgather(value)
         values = [value] * self.size
         dist.all_gather_object(values, value)
         return values
 
     def total(self, values: Tensor) -> Tensor:
-        """The sum over all ranks, by torch alone."""
-        summed = values.to("cpu", copy=True).contiguous()
-        dist.all_reduce(summed)
-        return summed.to(values.device)
+        """The sum over all ranks, without the exchange that is being checked."""
+        return torch.from_numpy(np.sum(self.gather(values.cpu().numpy()), axis=0)).to(values.device)
 
     def barrier(self) -> None:
         if self._mpi is not None:
@@ -75,7 +79,8 @@ class Team:
         return time.perf_counter()
 
     def touch_heap(self, size: int) -> None:
-        """Faults `size` bytes in ahead of time, so that the contender that runs first does not."""
+        """Faults `size` bytes in ahead of time. Aligned blocks keep a heap growing for several calls."""
+        size = min(size, self._most_touched)
         if not self.gpu and size > self._touched:
             self._touched = torch.ones(size, dtype=torch.uint8).numel()
 
@@ -101,7 +106,7 @@ class Team:
         versions = {name: installed[name] for name in sorted(installed) if re.fullmatch(_PACKAGES, name)}
         versions["Python"] = platform.python_version()
         if self.transport == "mpi":
-            vendor, release = mpi.load().get_vendor()
+            vendor, release = mpi_library.load().get_vendor()
             versions[vendor] = ".".join(map(str, release))
         if self.gpu:
             card = torch.cuda.get_device_properties(self.device)

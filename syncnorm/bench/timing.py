@@ -17,7 +17,8 @@ from syncnorm.comm import JobError
 
 Result = dict[str, Any]
 
-_SAMPLE_SECONDS = 0.002  # shorter calls are timed in a loop of this length
+# Shorter calls are timed in a loop of this length. A GPU idles at the start of each loop.
+_SAMPLE_SECONDS = {"cpu": 0.002, "cuda": 0.01}
 _PILOTS = 3
 _MOST_SAMPLES = 100
 
@@ -91,7 +92,7 @@ def _take_samples(team: Team, contenders: dict[str, Contender], seconds: float) 
     counts = {}
     for name in contenders:
         cost = max(rank[name] for rank in costs)
-        calls[name] = math.ceil(_SAMPLE_SECONDS / cost)
+        calls[name] = math.ceil(_SAMPLE_SECONDS[team.device.type] / cost)
         if calls[name] > 1:
             pilots[name] = []
         fewest = _PILOTS if cost > 0.2 else 5

@@ -4,15 +4,15 @@ import math
 import os
 import re
 import shlex
-import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import replace
+from enum import StrEnum
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -22,10 +22,17 @@ from syncnorm.bench.request import Request
 from syncnorm.bench.results import Data
 from syncnorm.bench.tables import show
 from syncnorm.cli import machine
-from syncnorm.cli.process import exit_code, python_module
+from syncnorm.cli.process import Guarded, exit_code, python_module
 from syncnorm.cli.supervisor import say
 from syncnorm.comm.environment import detect_launch
 from syncnorm.comm.placement import usable_cores
+
+_PATIENCE = 5  # seconds that interrupted ranks get to stop
+
+
+class Device(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
 
 
 def bench(
@@ -33,7 +40,7 @@ def bench(
     full: Annotated[
         bool, typer.Option("--full/--quick", help="Every case (15 minutes), or a few (one minute).")
     ] = False,
-    device: Annotated[Literal["cpu", "cuda"] | None, typer.Option(help="Default: a GPU, if any.")] = None,
+    device: Annotated[Device | None, typer.Option(help="Default: a GPU, if any.")] = None,
     ranks: Annotated[
         int | None, typer.Option("--ranks", "-n", min=1, help="Default: 2 on a CPU, 1 on a GPU.")
     ] = None,
@@ -155,7 +162,12 @@ def _start(ranks: int, request: Request) -> None:
     # Pinned, so that two ranks never spin on one core. Slurm binds by itself.
     bind = ["--bind"] * (ranks <= len(usable_cores()) and "SLURM_JOB_ID" not in os.environ)
     launcher = ["syncnorm", "launch", "--no-label", *bind, "-n", str(ranks), "-m"] * (ranks > 1)
-    if code := subprocess.call(python_module(*launcher, *program)):
+    job = Guarded(python_module(*launcher, *program), patience=_PATIENCE)
+    try:
+        code = job.wait()
+    finally:
+        job.end(_PATIENCE)
+    if code:
         raise typer.Exit(exit_code(code))
 
 
