@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from syncnorm import comm  # noqa: F401  (light, and must see a failing rank's exit from the start)
+
 if TYPE_CHECKING:
     from syncnorm import binary, functional
     from syncnorm.batchnorm.conversion import convert, revert

@@ -59,15 +59,12 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mask, gates = ctx.saved_tensors
         plan, peers, saved = ctx.call
-        if x.shape != dy.shape or x.dtype is not dy.dtype or x.device != plan.device:
-            raise RuntimeError(
-                "the input that batch norm saved came back with another shape, dtype or device"
-            )
+        if (x.numel(), x.dtype, x.get_device()) != (dy.numel(), dy.dtype, dy.get_device()):
+            raise RuntimeError("the input that batch norm saved came back with another size, dtype or device")
+        wanted = ctx.needs_input_grad
         if torch.is_grad_enabled():
-            return *higher_order.backward(
-                plan, peers, dy, x, weight, mask, saved, gates, ctx.needs_input_grad
-            ), None
-        return *passes.backward(plan, peers, dy, x, mask, saved, gates, ctx.needs_input_grad), None
+            return *higher_order.backward(plan, peers, dy, x, weight, mask, saved, gates, wanted), None
+        return *passes.backward(plan, peers, dy, x, mask, saved, gates, wanted), None
 
 
 # `Function.apply` first spends microseconds on torch.func, which never gets this far.

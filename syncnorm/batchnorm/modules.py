@@ -15,9 +15,6 @@ from syncnorm.batchnorm.autograd import batch_norm
 from syncnorm.batchnorm.checks import Settings, slope_of
 from syncnorm.batchnorm.site import Site
 
-_PARAMETERS = "weight", "bias"
-_BUFFERS = "running_mean", "running_var", "num_batches_tracked"
-
 
 class SyncBatchNorm(_BatchNorm):
     """y = activation(γ·(x − μ)/√(σ² + ε) + β + residual), for x of shape (N, C, ...).
@@ -37,7 +34,7 @@ class SyncBatchNorm(_BatchNorm):
         unbiased_running_var: False keeps the biased variance, as Paddle and ONNX do.
     """
 
-    _input_ranks: tuple[int, ...] | None = None
+    _input_ranks: tuple[int, ...] = ()  # any from 2 up
 
     def __init__(
         self,
@@ -114,30 +111,37 @@ class SyncBatchNorm(_BatchNorm):
     def _normalize(
         self, input: Tensor, residual: Tensor | None, mask: Tensor | None, slope: float | None
     ) -> Tensor:
-        self._check_input_dim(input)
+        if input.dim() not in self._input_ranks:
+            self._check_input_dim(input)
+        try:  # five module attributes take 3 µs to read, which tiny inputs would feel
+            parameters, registered = self._parameters, self._buffers
+            weight, bias, batches = (
+                parameters["weight"],
+                parameters["bias"],
+                registered["num_batches_tracked"],
+            )
+            mean, var = registered["running_mean"], registered["running_var"]
+        except KeyError:  # parametrized, pruned or swapped for a plain tensor
+            weight, bias, batches = self.weight, self.bias, self.num_batches_tracked
+            mean, var = self.running_mean, self.running_var
         site, buffers = None, (None, None, None)  # type: Any, Any
         if self.training and not self.use_global_stats:
             site = self._site
             if self.track_running_stats:
-                buffers = tuple(self._tensors(self._buffers, _BUFFERS))
+                buffers = mean, var, batches
         elif self.use_global_stats is not False:
-            buffers = *self._tensors(self._buffers, _BUFFERS)[:2], None
+            buffers = mean, var, None
         batch_statistics = site is not None or (buffers[0] is None and not self.use_global_stats)
         settings = Settings(batch_statistics, self.momentum, self.eps, slope, self.unbiased_running_var)
-        weight, bias = self._tensors(self._parameters, _PARAMETERS)
         # Where there are tensors, their size counts: pruning leaves `num_features` stale.
         if weight is None and buffers[0] is None and input.shape[1] != self.num_features:
             raise ValueError(f"the layer has {self.num_features} channels, but the input is {input.shape}")
         return batch_norm(input, weight, bias, residual, mask, buffers, settings, site)
 
-    def _tensors(self, registered: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
-        # Reading an attribute of a module takes half a microsecond. Parametrized tensors still need it.
-        return [registered[name] if name in registered else getattr(self, name) for name in names]
-
     def _check_input_dim(self, input: Tensor) -> None:
         rank, ranks = input.dim(), self._input_ranks
-        if rank < 2 if ranks is None else rank not in ranks:
-            wanted = "at least 2D" if ranks is None else " or ".join([f"{allowed}D" for allowed in ranks])
+        if rank not in ranks if ranks else rank < 2:
+            wanted = " or ".join([f"{allowed}D" for allowed in ranks]) or "at least 2D"
             raise ValueError(f"expected {wanted} input (got {rank}D input)")
 
     def _options(self) -> dict[str, Any]:

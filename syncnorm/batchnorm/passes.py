@@ -20,19 +20,12 @@ Peers = tuple[Site, Group]
 _NEEDS_CENTRE = math.inf
 
 
-def _address(tensor: Tensor | None) -> int:
-    if tensor is None:
-        return 0
-    address = tensor.data_ptr()
-    if not address:  # a kernel would take it as absent
-        raise ValueError("a parameter or buffer of batch norm has no memory: was its storage freed?")
-    return address
+def _addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def _prepare_mask(plan: Plan, mask: Tensor | None) -> Tensor | None:
-    if mask is None or not plan.variant.masked:
-        return None
-    return plan.kernels.prepare_mask(plan.layout.fold_positions(mask))
+def _prepare_mask(plan: Plan, mask: Tensor) -> Tensor | None:
+    return plan.kernels.prepare_mask(plan.layout.fold_positions(mask)) if plan.variant.masked else None
 
 
 def forward(
@@ -60,15 +53,17 @@ def forward(
         )
     y, saved, gates, scratch = torch.empty_like(x), None, None, kernels.scratch()
     if keep_state:
-        saved = scratch.new_empty(1 + 4 * layout.channels)
+        saved = torch.empty_like(plan.like_saved)
         gates = x.new_empty(plan.gate_words, dtype=torch.int64) if plan.gate_words else None
     if mask is not None:
         mask = _prepare_mask(plan, mask)
-    arguments = (
-        *plan.shape, scratch.data_ptr(), _address(mask), _address(gates), _address(saved),
-        x.data_ptr(), 0 if residual is None else residual.data_ptr(), y.data_ptr(),
-        _address(weight), _address(bias), _address(running_mean), _address(running_var), _address(batches),
-    )  # fmt: skip
+    per_channel = weight, bias, running_mean, running_var, batches
+    arguments = *plan.shape, *_addresses(scratch, mask, gates, saved, x, residual, y, *per_channel)
+    # A kernel would take a tensor without memory as absent.
+    if arguments[-5:].count(0) != (weight is None) + (bias is None) + 2 * (running_mean is None) + (
+        batches is None
+    ):
+        raise ValueError("a parameter or buffer of batch norm has no memory: was its storage freed?")
     if not settings.batch_statistics:
         kernels.normalize(FORWARD.pack(*arguments, 0, 0, 0, *plan.scalars))
         return y, saved, gates
@@ -140,22 +135,20 @@ def backward(
     kernels, layout, variant = plan.kernels, plan.layout, plan.variant
     x, dy = layout.conform(x, kernels.alignment), layout.conform(dy, kernels.alignment)
     dx = torch.empty_like(x) if wanted[0] else None
-    dweight = x.new_empty(layout.channels, dtype=variant.parameter_dtype) if wanted[1] else None
-    dbias = x.new_empty(layout.channels, dtype=variant.parameter_dtype) if wanted[2] else None
+    dweight = torch.empty_like(plan.like_parameter) if wanted[1] else None
+    dbias = torch.empty_like(plan.like_parameter) if wanted[2] else None
     gated = torch.empty_like(x) if wanted[3] and (variant.activated or variant.masked) else None
-    scratch, mask = kernels.scratch(), _prepare_mask(plan, mask)
+    scratch = kernels.scratch()
+    if mask is not None:
+        mask = _prepare_mask(plan, mask)
     own = local = scratch.data_ptr()
     message, total = None, own if plan.settings.batch_statistics else 0
     if peers is not None:  # even if dx is not wanted here, since another rank may want its own
         site, group = peers
         message = site.exchange(group, "backward", 2 * layout.channels).open(plan.device)
         local, total = message.local, message.total
-    call = BACKWARD.pack(
-        *plan.shape, own, _address(mask), _address(gates), saved.data_ptr(), local, total,
-        x.data_ptr(), dy.data_ptr(), 0 if dx is None else dx.data_ptr(),
-        0 if gated is None else gated.data_ptr(), _address(dweight), _address(dbias),
-        plan.settings.slope or 0.0,
-    )  # fmt: skip
+    addresses = _addresses(mask, gates, saved, x, dy, dx, gated, dweight, dbias)
+    call = BACKWARD.pack(*plan.shape, own, *addresses, local, total, plan.settings.slope or 0.0)
     if total or wanted[1] or wanted[2]:
         kernels.sum_gradient(call)
     if message is not None:

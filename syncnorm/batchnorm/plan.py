@@ -1,6 +1,7 @@
 """A checked kind of call, with its layout and kernels."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -22,11 +23,19 @@ class Plan:
     scalars: tuple[bool, float, float, float]  # the end of the forward record
     gate_words: int
     strided_parameters: bool
+    # `torch.empty_like` is the quickest way to allocate.
+    like_saved: Tensor
+    like_parameter: Tensor
 
 
 def gate_words(x: Tensor, residual: bool, slope: float | None) -> int:
     """The int64 words that backward needs to know where the activation closed."""
     return x.numel() // 64 + 2 if residual and slope is not None else 0
+
+
+@lru_cache(maxsize=256)
+def _template(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(size, dtype=dtype, device=device)
 
 
 def plan_for(
@@ -43,11 +52,11 @@ def plan_for(
     # The key holds all that the checks read. It is spelled out because it is built on every call.
     key = (
         settings, x.shape, x.stride(), x.dtype, x.device,
-        weight is None or (weight.shape, weight.is_contiguous(), weight.dtype, weight.device),
-        bias is None or (bias.shape, bias.is_contiguous(), bias.dtype, bias.device),
-        mean is None or (mean.shape, mean.is_contiguous(), mean.dtype, mean.device, mean.requires_grad),
-        var is None or (var.shape, var.is_contiguous(), var.dtype, var.device, var.requires_grad),
-        batches is None or (batches.numel(), batches.dtype, batches.device),
+        weight is None or (weight.numel(), weight.stride(), weight.dtype, weight.get_device()),
+        bias is None or (bias.numel(), bias.stride(), bias.dtype, bias.get_device()),
+        mean is None or (mean.numel(), mean.stride(), mean.dtype, mean.get_device(), mean.requires_grad),
+        var is None or (var.numel(), var.stride(), var.dtype, var.get_device(), var.requires_grad),
+        batches is None or (batches.numel(), batches.dtype, batches.get_device()),
         residual is None or (residual.shape, residual.layout, residual.dtype, residual.device),
         mask is None or (mask.shape, mask.layout, mask.dtype, mask.device),
     )  # fmt: skip
@@ -78,5 +87,7 @@ def plan_for(
         (bool(settings.unbiased), settings.slope or 0.0, settings.eps, momentum),
         gate_words(x, variant.residual, settings.slope),
         any(tensor is not None and not tensor.is_contiguous() for tensor in (weight, bias, mean, var)),
+        _template(1 + 4 * layout.channels, torch.float64, x.device),
+        _template(layout.channels, variant.parameter_dtype, x.device),
     )
     return kernels.remember(key, plan)

@@ -49,7 +49,7 @@ FORWARD = Record(
 )
 BACKWARD = Record(
     "Backward",
-    "outer channels inner scratch mask gates saved local total x dy dx dresidual dweight dbias",
+    "outer channels inner scratch mask gates saved x dy dx dresidual dweight dbias local total",
     "slope",
 )
 

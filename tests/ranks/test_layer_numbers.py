@@ -112,6 +112,21 @@ def test_one_huge_first_element(world, device, arrange):
     check(make_layer(3, momentum=1.0), shards, device, world.rank, arrange=arrange)
 
 
+@LAYOUTS
+def test_outliers_wherever_a_kernel_might_take_its_shift_from(world, device, arrange):
+    shards = draw([(4, 3, 700)] * world.size)
+    for shard in shards:
+        shard.x[:, :, [0, 300, 500, -1]] = 3e4
+    check(make_layer(3, momentum=1.0), shards, device, world.rank, arrange=arrange)
+
+
+def test_a_variance_too_large_for_float32_is_never_taken_for_infinite_spread(world, device):
+    x = torch.tensor([[-1e30, 1.0], [1e30, 2.0]], device=device)
+    y = syncnorm.SyncBatchNorm(2).to(device)(x)
+    assert (y[:, 0].isnan() | ((y[:, 0].abs() - 1).abs() < 1e-6)).all()
+    assert y[:, 1].isfinite().all()
+
+
 def test_an_overflow_on_one_rank_shows_on_all_and_spares_the_buffers(world, device):
     layer = syncnorm.SyncBatchNorm(3).to(device)
     x = torch.randn(2, 3, 4, 4, device=device).half()

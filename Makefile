@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OUT ?= runs
+
+.PHONY: demo test test-openmpi lint bench test-gpu bench-gpu
+
+demo: $(VENV)/.demo
+	$(BIN)/syncnorm launch -n 2 examples/train.py
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# The multi-rank tests on a system's Open MPI, such as Debian's openmpi-bin.
+test-openmpi: $(VENV)/.dev
+	MPI4PY_LIBMPI=libmpi.so.40 OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
+	SYNCNORM_TEST_MPIEXEC="mpirun.openmpi --oversubscribe" \
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal tests/test_on_ranks.py tests/comm $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/syncnorm bench
+
+# The GPU targets install nothing: they use PYTHON's own environment, and work offline.
+test-gpu:
+	$(PYTHON) -m tests.cuda.run_on_gpu $(OUT)/test-gpu
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[mpich,examples]"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[mpich,examples,bench,dev]"
+	touch $@ $(VENV)/.demo
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
