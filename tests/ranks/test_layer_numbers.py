@@ -174,3 +174,16 @@ def test_the_function(world, device):
         )
 
     check(layer, draw([(2, 6, 5, 5)] * world.size, residual=True), device, world.rank, run=run)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_step_is_one_exchange_per_direction_and_evaluation_is_none(world, device):
+    def exchanges():
+        return sum(channel.count for channel in syncnorm.comm.resolve(None).job.channels.values())
+
+    layer, shards = make_layer(6, activation="relu"), draw([(2, 6, 5, 5)] * world.size)
+    check(layer, shards, device, world.rank)
+    before = exchanges()
+    for training in True, False:
+        check(layer.train(training), shards, device, world.rank)
+    assert exchanges() - before == 2
