@@ -12,6 +12,16 @@ from typing import Any
 _SWEEP = 'trap "" HUP INT TERM USR1 USR2; read _; kill -s TERM -- "-$1" && sleep "$2"; kill -s KILL -- "-$1"'
 
 
+def _idle_shell(script: str, *arguments: str) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        ["/bin/sh", "-c", script, "syncnorm", *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
 class Guarded(subprocess.Popen[bytes]):
     """Runs in a session of its own, so it gets only the signals that its owner passes on.
 
@@ -20,13 +30,7 @@ class Guarded(subprocess.Popen[bytes]):
 
     def __init__(self, command: list[str], *, patience: int, **options: Any) -> None:
         super().__init__(command, start_new_session=True, **options)
-        self._sweeper = subprocess.Popen(
-            ["/bin/sh", "-c", _SWEEP, "sweeper", str(self.pid), str(patience)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._sweeper = _idle_shell(_SWEEP, str(self.pid), str(patience))
 
     def end(self, patience: float) -> None:
         """Ends whatever is left of the process group, by force after `patience` seconds."""
@@ -41,6 +45,29 @@ class Guarded(subprocess.Popen[bytes]):
         self.wait()
         self._sweeper.kill()
         self._sweeper.communicate()
+
+
+class Witness:
+    """Tells a signal for this process from one for all its descendants, as Slurm and systemd may send.
+
+    Passing on the second kind would deliver it twice. The witness is an idle child, which only that kills.
+    """
+
+    def __init__(self) -> None:
+        self._process = _idle_shell("read _")
+
+    def saw(self, number: int) -> bool:
+        try:
+            returncode = self._process.wait(timeout=0.2)
+        except subprocess.TimeoutExpired:
+            return False
+        self.dismiss()
+        self._process = _idle_shell("read _")
+        return returncode == -number
+
+    def dismiss(self) -> None:
+        self._process.kill()
+        self._process.communicate()
 
 
 def python_module(name: str, *arguments: str) -> list[str]:

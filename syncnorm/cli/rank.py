@@ -17,7 +17,7 @@ from pathlib import Path
 from types import FrameType
 
 from syncnorm.cli.output import Stream, write_all
-from syncnorm.cli.process import Guarded, exit_code, python_module
+from syncnorm.cli.process import Guarded, Witness, exit_code, python_module
 from syncnorm.cli.task import Task, failure_report
 from syncnorm.comm import placement
 from syncnorm.comm.environment import Launch, detect_launch
@@ -55,6 +55,7 @@ def run(task: Task, launch: Launch, signals: Signals) -> int:
     label = f"[{launch.rank:{len(str(launch.size - 1))}}] ".encode() if task.label else b""
     parent = os.getppid()
     child, notices = _start(task)
+    witness = Witness()
     streams, failure = [Stream(1, label, log), Stream(2, label, log)], bytearray()
     pipes = selectors.DefaultSelector()
     pipes.register(notices, selectors.EVENT_READ, failure.extend)
@@ -64,13 +65,15 @@ def run(task: Task, launch: Launch, signals: Signals) -> int:
     deadline = math.inf
     while child.poll() is None and os.getppid() == parent and time.monotonic() < deadline:
         while signals.pending:
-            child.send_signal(signals.pending.pop(0))
+            if not witness.saw(number := signals.pending.pop(0)):
+                child.send_signal(number)
         _pump(pipes, timeout=0.05)
         for stream in streams:
             stream.release_stale()
         if failure:
             deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
     _pump(pipes, timeout=0)
+    witness.dismiss()
     child.end(patience=0.5)
     _pump(pipes, timeout=0)
     for stream in streams:

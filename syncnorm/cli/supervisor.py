@@ -13,7 +13,7 @@ from types import FrameType
 import psutil
 
 from syncnorm.cli.output import write_all
-from syncnorm.cli.process import Guarded, exit_code
+from syncnorm.cli.process import Guarded, Witness, exit_code
 from syncnorm.cli.task import reported_code
 
 _LAST_WORDS_SECONDS = 3  # after a rank fails, for the starter to end the job by itself
@@ -36,10 +36,11 @@ class Supervisor:
         self._stopped_at = math.inf
         self._deadline = math.inf
         self._failure: int | None = None
+        self._catch_signals()
+        self._witness = Witness()
 
     def run(self, command: list[str], environment: dict[str, str]) -> int:
         """The job's exit code: that of the first rank to fail."""
-        self._catch_signals()
         starter = Guarded(
             command, patience=_CLEANUP_SECONDS, env=environment, stdin=_input(), stderr=subprocess.PIPE
         )
@@ -54,6 +55,7 @@ class Supervisor:
         if forced and self._failure is None:
             say("killing the ranks that have not stopped")
         failure = self._failure
+        self._witness.dismiss()
         members = psutil.Process().children(recursive=True)
         starter.end(_CLEANUP_SECONDS)
         for member in members:
@@ -82,17 +84,20 @@ class Supervisor:
         if number == signal.SIGTSTP:
             _suspend()
         elif number in (signal.SIGUSR1, signal.SIGUSR2):
-            starter.send_signal(self._carriers.get(number, number))
+            self._pass_on(starter, number)
         elif number == signal.SIGQUIT:
             self._stop, self._deadline = number, now
         elif self._stop is None:
             self._stop, self._stopped_at = number, now
             self._deadline = min(self._deadline, now + self._grace)
-            passed = signal.SIGTERM if number == signal.SIGHUP else number
-            starter.send_signal(self._carriers.get(passed, passed))
+            self._pass_on(starter, signal.SIGTERM if number == signal.SIGHUP else number)
             say(f"{number.name}: the ranks have {self._grace:g} s to stop; Ctrl-C ends them now")
-        elif number == signal.SIGINT and now > self._stopped_at + 0.3:  # wrappers repeat one key press
+        elif number == signal.SIGINT and now > self._stopped_at + 0.5:  # wrappers repeat one key press
             self._deadline = now
+
+    def _pass_on(self, starter: Guarded, number: signal.Signals) -> None:
+        if not self._witness.saw(number):
+            starter.send_signal(self._carriers.get(number, number))
 
     def _relay(self, descriptor: int) -> None:
         tail = b""

@@ -188,3 +188,14 @@ def test_the_command_line_loads_no_torch():
         "import sys, syncnorm.cli.app, syncnorm.cli.rank; print({'torch', 'numba', 'numpy'} & {*sys.modules})"
     )
     assert run([sys.executable, "-c", check]).stdout == "set()\n"
+
+
+def test_a_signal_for_a_ranks_whole_process_tree_is_not_repeated():
+    with Running([*LAUNCH, "-n", 1, RANK, "wait", "prompt"]) as job:
+        job.expect("ready")
+        shim = next(one for one in job.members() if one.cmdline()[2:4] == ["-m", "syncnorm.cli.rank"])
+        for member in [*shim.children(), shim]:
+            member.send_signal(signal.SIGUSR1)
+        job.expect("got SIGUSR1")
+        job.signal(signal.SIGTERM)
+        assert job.finish() == 0 and job.output.count("got SIGUSR1") == 1, job.output

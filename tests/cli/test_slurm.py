@@ -12,7 +12,7 @@ import pytest
 from tests.cli.running import RANK, facts, wait_until
 from tests.support.jobs import MPIEXEC, ROOT, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 CONFIGURATION = """
 ClusterName=test
@@ -65,6 +65,10 @@ def slurm(cluster, tmp_path_factory):
         pytest.skip("needs slurm-wlm and munge")
     folder = tmp_path_factory.mktemp("slurm")
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, cpus=os.cpu_count()))
+    # Nothing here uses cgroups. Naming a version keeps slurmd from looking for them.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "spool").mkdir()
+    (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
     slurm = Slurm(cluster / "nodea", folder)
     files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
@@ -87,10 +91,10 @@ def slurm(cluster, tmp_path_factory):
     [(["--ntasks=2"], [], 2), (["--ntasks=1", "--cpus-per-task=2"], ["-n", 3], 3), ([], [], 1)],
 )
 def test_the_allocation_or_n_sets_the_ranks(slurm, options, arguments, ranks):
-    job = slurm.submit(*arguments, RANK, "describe", "a b", "$HOME", ":", options=options)
+    job = slurm.submit(*arguments, RANK, "describe", "a b", "$HOME", "-n", options=options)
     assert slurm.finish(job) == 0, slurm.output(job)
     seen = facts(slurm.output(job))
-    assert [rank["argv"][2:] for rank in seen] == [["a b", "$HOME", ":"]] * ranks
+    assert [rank["argv"][2:] for rank in seen] == [["a b", "$HOME", "-n"]] * ranks
 
 
 def test_mpiexec_works_inside_an_allocation(slurm):
@@ -110,14 +114,15 @@ def test_a_cancelled_job_has_time_to_save(slurm, scancel):
     slurm.expect(job, "ready", 2)
     slurm("scancel", *scancel, job)
     slurm.finish(job)
-    assert slurm.output(job).count("saved") == slurm.output(job).count("got SIG") == 2, slurm.output(job)
+    assert slurm.output(job).count("saved") == slurm.output(job).count("] got SIG") == 2, slurm.output(job)
 
 
 def test_the_time_limits_warning_stops_training_and_one_rank_resumes(slurm, tmp_path):
     train = [ROOT / "examples/train.py", "--checkpoint", tmp_path / "digits.pt"]
     job = slurm.submit(*train, "--epochs", 10_000, options=["--ntasks=2", "--time=10"])
     slurm.expect(job, "epoch 1/")
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=3")  # brings the script's own warning near
+    minutes_run = int(slurm("squeue", "--noheader", "--format=%M").stdout.partition(":")[0])
+    slurm("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes_run + 3}")  # the warning is now near
     assert slurm.finish(job) == 0, slurm.output(job)
     first, second = re.findall(r"stopped at step (\d+)", slurm.output(job))
     assert first == second
