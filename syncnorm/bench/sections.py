@@ -31,7 +31,7 @@ def _by_case(rows: list[Row]) -> str:
     header = ("case", "input", *names, "share of copy", "syncnorm's peak", "torch's peak")
     lines = (
         (
-            row.case.name.replace("all-threads", f"on {row.threads} threads"),
+            row.case.name.replace("all-threads", f"threads={row.threads}"),
             size(row.case.bytes) if row.case.feature in cases.PASSES else MISSING,
             *(_against(row, name) for name in names),
             percent(row.bandwidth_share()),
@@ -178,7 +178,7 @@ def _projection(datasets: list[Data]) -> str:
             projected = duration(hops * hop), percent(hops * hop / (work + hops * hop))
             lines.append((transport, f"{alone['exchanges']} of {each}", network, *projected))
     assumed = "; ".join(
-        f"{duration(hop)} and {size(rate)}/s for {name}" for name, (hop, rate) in NETWORKS.items()
+        f"{duration(hop)} and {rate / 1e9:g} GB/s for {name}" for name, (hop, rate) in NETWORKS.items()
     )
     note = (
         f"**A projection to {PROJECTED_RANKS:,} ranks, not a measurement.** It starts from the weak case on "
