@@ -2,6 +2,7 @@
 
 import gc
 import math
+import random
 import resource
 import statistics
 from collections.abc import Callable, Mapping
@@ -110,7 +111,7 @@ def _take_turns(
     samples: dict[str, list[Sample]] = {name: [] for name in contenders}
     rounds = max(counts.values(), default=0)
     for turn in range(rounds):
-        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+        for name in random.Random(turn).sample(list(contenders), len(contenders)):  # alike on all ranks
             if len(samples[name]) * rounds <= turn * counts[name] and len(samples[name]) < counts[name]:
                 samples[name].append(_sample(team, contenders[name], calls[name]))
     return samples

@@ -39,7 +39,8 @@ def test_contenders_take_turns_and_the_slowest_rank_counts(team):
 
     results = race(team, {name: lambda name=name: Contender(lambda: run(name)) for name in "ab"}, 0, False)
     assert results["a"]["seconds"] >= 0.02
-    assert "".join(order[:8]) == "ababbaab"
+    assert [sorted(order[start : start + 2]) for start in range(0, 8, 2)] == [["a", "b"]] * 4
+    assert team.gather(order) == [order] * team.size
 
 
 def test_a_failure_on_one_rank_is_recorded_on_all_and_not_timed(team):
