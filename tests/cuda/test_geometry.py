@@ -155,7 +155,7 @@ def test_the_order_of_blocks_and_threads_changes_no_bit(shape, dtype):
 
 
 @pytest.mark.slow  # reserves 34 GB of addresses, though it touches few
-@pytest.mark.parametrize("shape", [(2, 2**16, 2**15 + 1), (1025, 2**22, 1)], ids=["planes", "columns"])
+@pytest.mark.parametrize("shape", [(2, 2**16, 2**15 + 9), (1025, 2**22, 1)], ids=["planes", "columns"])
 def test_offsets_past_32_bits_when_emulated(shape, monkeypatch):
     """Only the first and last blocks do any work. The last channels' final rows lie past 2³²."""
     whole_source, start = batchnorm.source, "const Geometry& g = launch.g;"
