@@ -28,7 +28,9 @@ BODIES = {
         data[threadIdx.x] = cells[63 - threadIdx.x];""",
     "missing_fence": """if (blockIdx.x == 0) data[threadIdx.x] = 1;
         else data[64 + threadIdx.x] = __ldcg(data + threadIdx.x);""",
-    "cached_read": """if (blockIdx.x == 0) data[threadIdx.x] = 1, __threadfence();
+    "late_fence": """if (blockIdx.x == 0) data[threadIdx.x] = 1, atomicAdd(data + 127, 0), __threadfence();
+        else if (threadIdx.x == 63) data[64] = __ldcg(data + 63);""",
+    "cached_read": """if (blockIdx.x == 0) data[threadIdx.x] = 1, __threadfence(), atomicAdd(data + 127, 0);
         else data[64 + threadIdx.x] = data[threadIdx.x];""",
     "shared_overrun": "__shared__ float cells[32]; cells[threadIdx.x] = 1; data[0] = cells[0];",
 }
@@ -90,6 +92,7 @@ def test_faults_are_reported_and_survived(name, fault):
         ("race", 64, 1, "race in global"),
         ("missing_barrier", 64, 1, "race in shared"),
         ("missing_fence", 128, 2, "race in global"),
+        ("late_fence", 128, 2, "race in global"),
         ("cached_read", 128, 2, "L1 cache"),
     ],
 )

@@ -1,7 +1,8 @@
 // Watches every memory access that -fsanitize=thread reports, for overruns and for races.
 //
 // Two threads may touch a byte, one of them writing, only if a barrier of their block lies between, or
-// if the first has called __threadfence since. A read from another block must also bypass the L1 cache.
+// if the first has since called __threadfence and its block has then made an atomic operation. A read
+// from another block must also bypass the L1 cache.
 #include <stdlib.h>
 
 #include "scheduler.h"
@@ -25,13 +26,19 @@ struct Region {
 constexpr int MOST_REGIONS = 4096;
 Region regions[MOST_REGIONS], *recent = regions;
 int region_count;
-unsigned now, last_barrier, block_threads, *last_fences;
+
+struct Fence {
+    unsigned latest, announced;  // a thread's last, and its last before an atomic operation of its block
+};
+
+unsigned now, last_barrier, block_threads;
+Fence* fences;
 
 bool ordered(const Region& region, Access earlier, unsigned thread) {
     if (!earlier.time || earlier.thread == thread) return true;
     if (region.kind == Region::SHARED || earlier.thread / block_threads == thread / block_threads)
         return earlier.time < last_barrier;
-    return earlier.time < last_fences[earlier.thread];
+    return earlier.time < fences[earlier.thread].announced;
 }
 
 Region& region_of(char* address, unsigned long size) {
@@ -73,20 +80,19 @@ extern "C" void allow(char* begin, char* end, int kind) {
 
 void emulator::begin_watch(unsigned blocks, unsigned threads) {
     now = 0, block_threads = threads;
-    if (region_count)
-        last_fences = static_cast<unsigned*>(calloc(size_t(blocks) * threads, sizeof(unsigned)));
+    if (region_count) fences = static_cast<Fence*>(calloc(size_t(blocks) * threads, sizeof(Fence)));
 }
 
 void emulator::end_watch() {
     while (region_count) free(regions[--region_count].bytes);
-    free(last_fences);
-    last_fences = nullptr, recent = regions;
+    free(fences);
+    fences = nullptr, recent = regions;
 }
 
 void emulator::note_barrier() { last_barrier = ++now; }
 
 void emulator::fence() {
-    if (last_fences) last_fences[thread_in_grid()] = ++now;
+    if (fences) fences[thread_in_grid()].latest = ++now;
 }
 
 void emulator::note_uncached_read(const void* at, unsigned long size) {
@@ -94,7 +100,10 @@ void emulator::note_uncached_read(const void* at, unsigned long size) {
 }
 
 void emulator::note_atomic(void* at, unsigned long size) {
-    if (region_count) region_of(static_cast<char*>(at), size);
+    if (!region_count) return;
+    region_of(static_cast<char*>(at), size);
+    Fence* block = fences + thread_in_grid() / block_threads * block_threads;
+    for (Fence* fence = block; fence < block + block_threads; ++fence) fence->announced = fence->latest;
 }
 
 #define HOOKS(size) \

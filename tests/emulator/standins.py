@@ -80,6 +80,8 @@ class Function:
         fault = scheduler.launch(self.entry, pointers, shape, self.shared, shared_mem, order)
         torch.set_flush_denormal(False)
         if fault:
+            for tickets in Runtime.allocations:  # left half counted, they would fail later tests too
+                tickets.fill_(0)
             raise KernelFault(f"{self.name}: {fault.decode()}")
 
 
