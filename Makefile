@@ -29,6 +29,9 @@ bench: $(VENV)/.dev
 test-gpu:
 	$(PYTHON) -m tests.cuda.run_on_gpu $(OUT)/test-gpu
 
+bench-gpu:
+	PYTHONPATH=$(CURDIR) $(PYTHON) -m syncnorm bench --full --device cuda --time-limit 400 --out $(OUT)/bench-gpu
+
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[mpich,examples]"
 	touch $@
