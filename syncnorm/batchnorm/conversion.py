@@ -115,7 +115,8 @@ def _class_for(module: nn.Module, process_group: Any) -> type | None:
         return None
     if "forward" in vars(module):
         raise Unconvertible("has had its forward replaced")
-    cls = synchronized_class(type(module))
+    original: type = type(module)
+    cls = synchronized_class(original)
     is_torch_synchronized = isinstance(module, nn.SyncBatchNorm)
     for name in (*_STATE, "_configure", "_normalize", "_options", "process_group"):
         if hasattr(module, name) and not (is_torch_synchronized and name == "process_group"):

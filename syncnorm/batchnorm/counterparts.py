@@ -73,7 +73,7 @@ def synchronized_class(cls: type) -> type:
         _check_subclass(cls, base)
         bases = cls, synchronized_class(base)
     if issubclass(cls, LazyModuleMixin) and cls.cls_to_become is not None:
-        members["cls_to_become"] = synchronized_class(cls.cls_to_become)
+        members["cls_to_become"] = synchronized_class(cls.cls_to_become)  # type: ignore[arg-type]
     if not issubclass(bases[-1], _Derived):
         bases += (_Derived,)
     return type(cls.__name__ if cls.__name__.startswith("Sync") else f"Sync{cls.__name__}", bases, members)

@@ -62,8 +62,6 @@ def _fusions(model: nn.Module) -> tuple[dict[nn.Module, list[str]], dict[nn.Modu
     obstacles: dict[nn.Module, str] = {}
     for caller in fusion.callers(model):  # outermost first
         _, findings, obstacle = fusion.predict(caller)
-        if "forward" in vars(caller) and not fusion.is_fused(caller):
-            findings, obstacle = [], "has been replaced on the instance"
         if obstacle:
             obstacles |= dict.fromkeys(caller.modules(), f"{type(caller).__name__}.forward {obstacle}")
         for layer, fusable, detail in findings:

@@ -44,6 +44,7 @@ def _add_variant(
     if symbolic or len(variants) >= _MOST_VARIANTS:
         return None
     variant = analyze(module, args, kwargs).variant
+    assert variant is not None
     variants.append(variant)
     return variant.run
 
@@ -58,7 +59,8 @@ class FusedForward(OwnForward):
     """Pickled models name this class. They hold no graphs, and trace again when they are first called."""
 
     def __new__(cls, module: nn.Module, variants: tuple[Variant, ...] = ()) -> Self:
-        return super().__new__(cls, _dispatcher(type(module)), module, list(variants))
+        owner: type = type(module)
+        return super().__new__(cls, _dispatcher(owner), module, list(variants))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self.args[0],)
@@ -69,16 +71,21 @@ class FusedForward(OwnForward):
 
     def __getattr__(self, name: str) -> Any:
         # Trainers and exporters read a forward's signature and name.
-        method = MethodType(type(self.args[0]).forward, self.args[0])
+        method = _as_written(self.args[0])
         if name not in ("__wrapped__", "__name__", "__qualname__", "__code__"):
             raise AttributeError(name)
         return method if name == "__wrapped__" else getattr(method, name)
 
 
+def _as_written(module: nn.Module) -> MethodType:
+    return MethodType(type(module).forward, module)
+
+
 def _replica(module: nn.Module) -> nn.Module:
     """nn.DataParallel copies attributes as they are, which would leave them bound to the original."""
     replica = type(module)._replicate_for_data_parallel(module)
-    _install(replica, module.forward.args[1] if is_fused(module) else ())  # type: ignore[attr-defined]
+    if isinstance(module.forward, FusedForward):
+        _install(replica, module.forward.args[1])
     return replica
 
 
@@ -100,19 +107,25 @@ def callers(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def predict(module: nn.Module, training: bool | None = None) -> Analysis:
-    return analyze(module, example_arguments(module.forward), {}, training)
+    """What fusion makes of a call with one tensor for each required argument."""
+    if "forward" in vars(module) and not is_fused(module):
+        return Analysis(None, [], "has been replaced on the instance")
+    if type(module).__reduce__ is not object.__reduce__:  # such as a GraphModule's
+        return Analysis(None, [], "belongs to a class that could not be pickled with fusion")
+    return analyze(module, example_arguments(_as_written(module)), {}, training)
 
 
 def fuse(model: nn.Module) -> None:
     for module in callers(model):
-        if "forward" not in vars(module) or is_fused(module):
-            # Both modes are traced now, because that cannot be done under torch.compile.
-            variants = dict.fromkeys(predict(module, training).variant for training in (True, None, False))
-            if any(variant.run for variant in variants):
-                _install(module, variants)
+        # Both modes are traced now, because that cannot be done under torch.compile.
+        variants = dict.fromkeys(predict(module, training).variant for training in (True, None, False))
+        if any(variant and variant.run for variant in variants):
+            _install(module, variants)
 
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         if is_fused(module):
-            del module.forward, module._replicate_for_data_parallel
+            del module.forward
+        if getattr(module._replicate_for_data_parallel, "func", None) is _replica:
+            del module._replicate_for_data_parallel

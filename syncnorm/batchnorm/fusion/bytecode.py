@@ -51,6 +51,8 @@ def scan(code: CodeType) -> NoneTests:
                 attributes.add(tested.argval)
             elif part is code and _loads_argument(code, steps, tested):
                 arguments.add(tested.argval)
+            elif part is code and (name := _attribute_held(code, steps, tested)):
+                attributes.add(name)
             else:
                 raise Untraceable(_IDENTITY)
     return NoneTests(frozenset(arguments), frozenset(attributes))
@@ -77,12 +79,32 @@ def _loads_argument(code: CodeType, steps: list[dis.Instruction], load: dis.Inst
     if load.opname not in _LOADS or load.argval not in inspect.getargs(code).args:
         return False
     loops = any("JUMP_BACKWARD" in step.opname for step in steps)
-    return not any(
-        step.opname.startswith("STORE_FAST")
-        and (loops or step.offset < load.offset)
-        and load.argval in (step.argval if isinstance(step.argval, tuple) else [step.argval])
-        for step in steps
-    )
+    return not any(loops or steps[index].offset < load.offset for index in _stores(steps, load.argval))
+
+
+def _attribute_held(code: CodeType, steps: list[dis.Instruction], load: dis.Instruction) -> str | None:
+    """The name, if the variable is only ever `owner.name` or `getattr(owner, "name", None)`."""
+    stores = _stores(steps, load.argval)
+    if load.opname not in _LOADS or load.argval in inspect.getargs(code).args or len(stores) != 1:
+        return None
+    before = [step for step in steps[: stores[0] + 1] if step.opname not in ("PRECALL", "PUSH_NULL")]
+    match [(step.opname, step.argval) for step in before[-6:]]:
+        case [*_, ("LOAD_ATTR", name), ("STORE_FAST", _)]:
+            span = before[-1:]
+        case [("LOAD_GLOBAL", "getattr"), _, ("LOAD_CONST", name), ("LOAD_CONST", None), ("CALL", 3), _]:
+            span = before[-5:]
+        case _:
+            return None
+    return None if any(step.is_jump_target for step in span) else name
+
+
+def _stores(steps: list[dis.Instruction], variable: str) -> list[int]:
+    return [
+        index
+        for index, step in enumerate(steps)
+        if step.opname.startswith("STORE_FAST")
+        and variable in (step.argval if isinstance(step.argval, tuple) else [step.argval])
+    ]
 
 
 def unpacked_count(code: CodeType, offset: int) -> int | None:

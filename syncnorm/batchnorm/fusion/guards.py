@@ -1,6 +1,8 @@
 """What a trace took for granted, as Python source that checks it before each call."""
 
 import functools
+import linecache
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -87,5 +89,7 @@ class Guards:
 @functools.lru_cache(maxsize=1024)
 def define(source: str, name: str, *namespace: tuple[str, Any]) -> Callable[..., Any]:
     scope = {"__name__": __name__, **dict(namespace)}
-    exec(compile(source, "<syncnorm fusion>", "exec"), scope)
+    file = f"<fused {name} {zlib.crc32(source.encode()):08x}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for tracebacks
+    exec(compile(source, file, "exec"), scope)
     return scope[name]  # type: ignore[return-value]

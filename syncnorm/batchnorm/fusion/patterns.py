@@ -18,7 +18,12 @@ from syncnorm.batchnorm.fusion.tracer import LEAKY_RELUS, NORMALIZE, RELUS, STAT
 from syncnorm.batchnorm.modules import SyncBatchNorm
 
 _ADDS = {operator.add: operator.add, torch.add: operator.add, operator.iadd: operator.iadd}
-_METHODS = {"add": operator.add, "add_": operator.iadd, "relu": torch.relu, "relu_": torch.relu_}
+_METHODS: dict[str, Any] = {
+    "add": operator.add,
+    "add_": operator.iadd,
+    "relu": torch.relu,
+    "relu_": torch.relu_,
+}
 
 # A batch norm may wait for a shortcut made of these: they neither write to a tensor nor communicate.
 _PURE_FUNCTIONS = (operator.getitem, F.pad, F.interpolate, F.avg_pool2d, F.max_pool2d)

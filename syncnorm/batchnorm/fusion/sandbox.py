@@ -87,10 +87,11 @@ class _Globals(dict[str, Any]):
 
     def _super(self, cls: Any = None, receiver: Any = None) -> SimpleNamespace:
         submodule = meaning_of(self._receiver if receiver is None else receiver)
-        owner = meaning_of(cls).value if cls is not None else self._function.__closure__[0].cell_contents
+        enclosing = inspect.getclosurevars(self._function).nonlocals
+        owner = enclosing["__class__"] if cls is None else meaning_of(cls).value
         guards = self._tracer.guards
         guards.require_value(f"type({submodule.source})", type(submodule.module))
-        forward = super(owner, type(submodule.module)).forward
+        forward = super(owner, type(submodule.module)).forward  # type: ignore[misc]
         return SimpleNamespace(forward=self._tracer.method(submodule, forward))
 
 

@@ -43,7 +43,7 @@ class Global:
     source: str
 
 
-def _refusal(reason: str) -> Callable[..., NoReturn]:
+def _refusal(reason: str) -> Any:
     def refuse(*args: Any) -> NoReturn:
         raise Untraceable(reason)
 
@@ -92,7 +92,7 @@ class Value(StandIn):
         count = bytecode.unpacked_count(frame.f_code, frame.f_lasti)
         if count is None:
             raise Untraceable("loops over a computed value")
-        items = _state(self)[0].emit(unpack, self, count)
+        items: Any = _state(self)[0].emit(unpack, self, count)
         return iter([items[index] for index in range(count)])
 
 
@@ -105,6 +105,8 @@ def unpack(iterable: Any, count: int) -> tuple[Any, ...]:
 
 def _add_operator(method: str, function: Callable[..., Any], reflected: bool = False) -> None:
     def record(*operands: Any) -> Any:
+        if reflected and isinstance(operands[1], list | dict | set):  # it may have been `items += value`
+            raise Untraceable("extends a container with a computed value")
         return _state(operands[0])[0].emit(function, *(operands[::-1] if reflected else operands))
 
     setattr(Value, f"__{method}__", record)

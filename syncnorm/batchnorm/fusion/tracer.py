@@ -132,12 +132,10 @@ class Tracer:
             return value
         if any(value is activation for activation in (*RELUS, *LEAKY_RELUS)):
             return sandbox.lift_global(self, source, value)
-        # Not through getattr: a parametrization added later would then be computed twice.
-        table = "_parameters" if name in owner.module._parameters else None
-        stored = (
-            f"{owner.source}.{table}.get({name!r})" if table else f"getattr({owner.source}, {name!r}, None)"
-        )
-        self.guards.require(f"{stored} is not None")
+        if name in owner.module._parameters:  # getattr would compute a parametrization that is added later
+            self.guards.require(f"{owner.source}._parameters.get({name!r}) is not None")
+        else:
+            self.guards.require_value(f"type({source})", type(value))
         return self._read_later(self._module_node(owner), name, present=True)
 
     def _read_later(self, owner: fx.Node, name: str, present: bool = False) -> Value:

@@ -18,7 +18,7 @@ class Variant(NamedTuple):
 
 
 class Analysis(NamedTuple):
-    variant: Variant
+    variant: Variant | None  # None if the module was not traced
     findings: list[patterns.Finding]
     obstacle: str | None = None
 

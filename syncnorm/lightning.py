@@ -1,0 +1,41 @@
+"""The Lightning plugin: `Trainer(plugins=SyncNorm())`, in place of `sync_batchnorm=True`."""
+
+from typing import Any
+
+from lightning.pytorch.plugins import LayerSync
+from torch import nn
+
+from syncnorm import comm
+from syncnorm.batchnorm import fusion
+from syncnorm.batchnorm.conversion import convert, revert
+from syncnorm.batchnorm.modules import SyncBatchNorm
+
+__all__ = ["SyncNorm"]
+
+
+class SyncNorm(LayerSync):
+    """Converts the model for the length of `fit`. Takes the arguments of `syncnorm.convert`."""
+
+    def __init__(self, process_group: Any = None, *, fuse: bool = False) -> None:
+        comm.check_group(process_group)
+        self.process_group = process_group
+        self.fuse = fuse
+        self._converted: list[nn.Module] = []
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        before = set(_layers(model))
+        convert(model, self.process_group, fuse=self.fuse)
+        self._converted = [layer for layer in _layers(model) if layer not in before]
+        return model
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        """Layers that were synchronized before `fit` stay so."""
+        if self.fuse:
+            fusion.unfuse(model)
+        revert(nn.ModuleList(self._converted))
+        self._converted = []
+        return model
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, SyncBatchNorm)]

@@ -1,0 +1,218 @@
+"""Other libraries' models and trainers, on two ranks."""
+
+import collections
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import syncnorm
+from tests.conversion.models import (
+    assert_in_step,
+    assert_same,
+    images,
+    layer_calls,
+    network,
+    scramble,
+    with_twin,
+)
+
+PRETRAINED = "resnet18.a1_in1k"
+
+
+@pytest.fixture(autouse=True)
+def _on_two_ranks(world):
+    if world.size != 2:
+        pytest.skip("slow to import, so only on two ranks")
+
+
+def pictures(count):
+    return images(count, 3, 32, 32)
+
+
+def assert_round_trip(world, model, fusions, draw=pictures):
+    """Trains in step, with this many calls of each kind in a forward, and reverts to what it was."""
+    model, twin = with_twin(scramble(model).train(), fuse=True)
+    with layer_calls() as calls:
+        assert_in_step(world, model, twin, draw=draw, steps=1)
+    assert collections.Counter(calls) == fusions
+    assert list(map(type, syncnorm.revert(model).modules())) == list(map(type, twin.modules()))
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    import huggingface_hub
+    import timm
+
+    outcome = [None, None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = huggingface_hub.hf_hub_download(f"timm/{PRETRAINED}", "model.safetensors")
+        except OSError as error:
+            outcome[1] = repr(error)
+    dist.broadcast_object_list(outcome)
+    path, problem = outcome
+    if problem:
+        pytest.skip(f"timm/{PRETRAINED} cannot be downloaded: {problem}")
+    return timm.create_model(PRETRAINED, pretrained=True, pretrained_cfg_overlay={"file": path})
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_fine_tuning_a_pretrained_resnet(world, request, fuse):
+    import timm
+
+    pretrained = request.getfixturevalue("pretrained")
+    model, twin = with_twin(copy.deepcopy(pretrained).double().train(), fuse=fuse)
+    with layer_calls() as calls:
+        assert_in_step(
+            world,
+            model,
+            twin,
+            draw=pictures,
+            loss=lambda y: -y.log_softmax(1)[:, 7].mean(),
+            steps=3,
+            rate=0.001,
+        )
+    assert collections.Counter(calls) == ({"relu": 27, "add, relu": 24, "": 9} if fuse else {"": 60})
+    assert not torch.allclose(model.conv1.weight.float(), pretrained.conv1.weight)
+    fresh = timm.create_model(PRETRAINED).double()
+    fresh.load_state_dict(syncnorm.revert(model).state_dict(), strict=True)
+    assert list(map(type, model.modules())) == list(map(type, fresh.modules()))
+    torch.testing.assert_close(fresh.eval()(x := pictures(2)), twin.eval()(x))
+
+
+def test_torchvision(world):
+    from torchvision.models import DenseNet, resnet
+    from torchvision.ops import FrozenBatchNorm2d
+
+    class Narrow(resnet.Bottleneck):
+        expansion = 1
+
+    model = resnet.ResNet(Narrow, [2, 1, 1, 1], num_classes=5, width_per_group=4)
+    assert_round_trip(world, model, {"relu": 11, "add, relu": 5, "": 3})
+    assert_round_trip(world, DenseNet(4, (2, 2), 8, num_classes=5), {"relu": 11})
+    assert syncnorm.describe(syncnorm.convert(FrozenBatchNorm2d(3)))[0].detail == "has fixed statistics"
+
+
+@pytest.mark.parametrize(
+    "extract",
+    [
+        lambda model, tools: tools._utils.IntermediateLayerGetter(model, {"bn1": "a", "layer2": "b"}),
+        lambda model, tools: tools.feature_extraction.create_feature_extractor(
+            model, ["layer1.0.bn2", "relu"]
+        ),
+    ],
+    ids=["by children", "by fx"],
+)
+def test_feature_extractors_see_values_before_the_relu(extract):
+    from torchvision import models
+    from torchvision.models import feature_extraction  # noqa: F401
+
+    pair = with_twin(scramble(models.resnet18()), fuse=True)
+    actual, expected = (extract(model, models).eval() for model in pair)
+    torch.testing.assert_close(actual(x := pictures(1)), expected(x))
+
+
+def test_timm(world):
+    from timm.models import ByobNet, resnet
+    from timm.models.byobnet import ByoBlockCfg, ByoModelCfg
+
+    model = resnet.ResNet(resnet.Bottleneck, (2, 1, 1, 1), num_classes=5, channels=(8, 8, 16, 16))
+    assert_round_trip(world, model, {"relu": 11, "add, relu": 5, "": 4})
+    config = ByoModelCfg(
+        blocks=(ByoBlockCfg("bottle", d=1, c=16, s=2, br=0.5),) * 2, stem_chs=8, stem_type="3x3"
+    )
+    assert_round_trip(world, ByobNet(config, num_classes=5), {"relu": 5, "add, relu": 2, "": 2})
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("through_timms_converter", [False, True])
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "silu", "prelu", None])
+def test_timms_layer_keeps_its_activation(world, activation, through_timms_converter, fuse):
+    from timm.layers import BatchNormAct2d, convert_sync_batchnorm
+
+    twin = scramble(BatchNormAct2d(3, act_layer=activation, apply_act=activation is not None))
+    layer = copy.deepcopy(twin)
+    layer = convert_sync_batchnorm(layer) if through_timms_converter else layer
+    before = type(layer)
+    with layer_calls() as calls:
+        assert_in_step(world, syncnorm.convert(layer, fuse=fuse), twin, steps=1)
+    assert calls == [activation if fuse and activation in ("relu", "leaky_relu") else ""]
+    assert_in_step(world, pickle.loads(pickle.dumps(layer)), twin, steps=1)
+    assert type(syncnorm.revert(layer)) is before
+
+
+def test_timms_layer_keeps_its_dropout_and_freezes():
+    from timm.layers import BatchNormAct2d, freeze_batch_norm_2d
+
+    layer, twin = with_twin(scramble(BatchNormAct2d(3, drop_layer=nn.Dropout)), fuse=True)
+    with syncnorm.local():
+        assert assert_same(layer, twin) == [""]
+    x = images()
+    torch.testing.assert_close(freeze_batch_norm_2d(layer).eval()(x), twin.eval()(x))
+
+
+def test_hugging_face(world, tmp_path):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    config = ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 2], num_labels=5)
+    assert_round_trip(world, ResNetForImageClassification(config), {"relu": 7, "add, relu": 3, "": 1})
+    model = syncnorm.convert(scramble(ResNetForImageClassification(config)), fuse=True).eval()
+    if world.rank == 0:
+        model.save_pretrained(tmp_path)
+        loaded = ResNetForImageClassification.from_pretrained(tmp_path, dtype=torch.float64)
+        torch.testing.assert_close(loaded(x := pictures(2)).logits, model(pixel_values=x).logits)
+
+
+@pytest.mark.parametrize("recipe", ["plugin", "convert"])
+def test_lightning(world, recipe, tmp_path):
+    import lightning
+
+    from syncnorm.lightning import SyncNorm
+
+    class Trained(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = network()
+            self.head = syncnorm.SyncBatchNorm2d(4, activation="relu", dtype=torch.float64)
+
+        def training_step(self, x):
+            return self.head(self.net(x)).sin().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.05)
+
+    model = Trained()
+    twin, x = copy.deepcopy(model), images(3, 4, 3, 4, 4)
+    twin.head = nn.BatchNorm2d(4).double()
+    optimizer = twin.configure_optimizers()
+    for batch in x:
+        optimizer.zero_grad()
+        twin.head(twin.net(batch)).relu().sin().mean().backward()
+        optimizer.step()
+
+    if recipe == "convert":
+        syncnorm.convert(model, fuse=True)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        precision="64-true",
+        plugins=[SyncNorm(fuse=True)] if recipe == "plugin" else None,
+        max_epochs=1,
+        use_distributed_sampler=False,
+        barebones=True,
+        default_root_dir=tmp_path,
+    )
+    with layer_calls() as calls:
+        trainer.fit(
+            model,
+            torch.utils.data.DataLoader(x.flatten(0, 1), batch_size=2, sampler=range(world.rank, 12, 2)),
+        )
+    assert calls.count("add, relu") == 6
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert isinstance(model.net[1], syncnorm.SyncBatchNorm) == (recipe == "convert")
+    assert model.head.activation == "relu"
