@@ -4,12 +4,15 @@ import math
 import operator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from syncnorm.kernels.lrn import MOST_AXES
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_INTEGERS = (int, np.integer, torch.SymInt)
+_NUMBERS = (float, np.floating, torch.SymFloat, *_INTEGERS)
 _LARGEST_BETA = 1e6
 
 
@@ -30,7 +33,10 @@ class Settings(NamedTuple):
 
 
 def settings_of(size: int, alpha: float, beta: float, k: float, mode: str, window: str) -> Settings:
-    if not hasattr(size, "__index__"):
+    for name, value in ("alpha", alpha), ("beta", beta), ("k", k):
+        if not isinstance(value, _NUMBERS):
+            raise TypeError(f"{name} must be a number, not {value!r}")
+    if not isinstance(size, _INTEGERS):
         raise TypeError(f"size must be an integer, not {size!r}")
     size = operator.index(size)
     if size < 1:

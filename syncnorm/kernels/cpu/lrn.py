@@ -12,8 +12,8 @@ from syncnorm.kernels.cpu.runtime import ELEMENTS_PER_THREAD, compile_kernel, la
 from syncnorm.kernels.cpu.simd_memory import STORAGE
 from syncnorm.kernels.lrn import Box
 
-# Longer rows are cut into strips, so that a window's rows stay in the nearest cache.
-_LONGEST_WHOLE_ROW = 256
+# Long rows are cut into strips, so that a window's rows stay in the cache. Narrow strips read memory badly.
+_WINDOW_CHUNKS, _NARROWEST_STRIP = 60, 2
 _address = struct.Struct("q").pack
 
 
@@ -32,12 +32,16 @@ class Kernel:
 
     def __init__(self, dtype: torch.dtype, box: Box, device: torch.device, backward: bool) -> None:
         rows, inner, axes = 1, box.elements, list(box.axes)
-        if box.inner > _LONGEST_WHOLE_ROW:
+        strips, parts = 1, _chunks(inner)
+        if box.inner > CHUNK:
             rows, inner = box.rows, box.inner
-            axes = [axis._replace(stride=axis.stride // inner * CHUNK) for axis in axes]
+            window_rows = (axes[-1].before + 1 + axes[-1].after) * axes[-1].stride // inner
+            strips = -(-_chunks(inner) // max(_NARROWEST_STRIP, _WINDOW_CHUNKS // window_rows))
+            parts = -(-_chunks(inner) // strips)
+            axes = [axis._replace(stride=axis.stride // inner * parts * CHUNK) for axis in axes]
         if backward:
             axes += [axis.mirrored() for axis in axes]
-        chunks = box.elements // inner * _chunks(inner)
+        chunks = box.elements // inner * strips * parts
 
         behind = [_chunks(axis.before * axis.stride) for axis in axes]
         ahead = [_chunks(axis.after * axis.stride) for axis in axes]
@@ -59,7 +63,7 @@ class Kernel:
         places, slots = starts[-1] * real.itemsize, _slots(lags[-1] + 1 + PREFETCH_CHUNKS)
         self._scratch_bytes = places + 16 * slots
         stream = STREAM.pack(
-            0, self._scratch_bytes, chunks, rows, inner, _chunks(inner), sum(behind),
+            0, self._scratch_bytes, chunks, rows, inner, strips, parts, sum(behind),
             len(box.axes), len(stages), starts[-2], rings[-1] - 1, places, 2 * slots - 1,
         )  # fmt: skip
         self._constants = stream[8:] + b"".join(stages)

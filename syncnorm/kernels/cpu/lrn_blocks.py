@@ -2,11 +2,16 @@
 
 from typing import Any
 
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
 from syncnorm.kernels.cpu.runtime import helper
-from syncnorm.kernels.cpu.simd import ALL, LANES, fma, select
-from syncnorm.kernels.cpu.simd_memory import Pointer, load, prefetch, store
+from syncnorm.kernels.cpu.simd import ALL, LANES, call_llvm, fma, select
+from syncnorm.kernels.cpu.simd_memory import Pointer, load, store
 
 BLOCK = 4 * LANES  # one integer has a bit for each lane
+_LINE_BYTES = 64
 
 Block = Any  # for annotations
 
@@ -60,10 +65,26 @@ def store_first(target: Pointer, at: int, block: Block, count: int) -> None:
     store(target, at + 3 * LANES, block[3], lanes >> 3 * LANES)
 
 
+@intrinsic
+def prefetch_block(_: Any, source: Any, at: Any) -> Any:
+    """Starts fetching a block, which need not exist, into the second cache: the first is full of rings."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        start, word = (
+            builder.bitcast(builder.gep(args[0], [args[1]]), ir.IntType(8).as_pointer()),
+            ir.IntType(32),
+        )
+        for offset in range(0, BLOCK * source.dtype.bitwidth // 8, _LINE_BYTES):
+            line = builder.gep(start, [word(offset)])
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, word(0), word(2), word(1))
+
+    return types.void(source, types.int64), lower
+
+
 @helper
-def prefetch_block(source: Pointer, at: int, per_line: int) -> None:
-    for offset in range(0, BLOCK, per_line):
-        prefetch(source, at + offset)
+def filled(value: float, like: Block) -> Block:
+    each = select(0, like[0], value)
+    return each, each, each, each
 
 
 @helper

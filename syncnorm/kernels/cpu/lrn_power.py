@@ -24,7 +24,7 @@ def _binomial(exponent: float, terms: int) -> list[float]:
 def _shortened(series: list[float], terms: int, low: float, high: float) -> list[float]:
     """The same function on [low, high] in fewer terms, with the error spread evenly and none at 0."""
     rest = Polynomial(series[1:]).convert(kind=Chebyshev, domain=(low, high)).truncate(terms - 1)
-    return [series[0], *rest.convert(kind=Polynomial).coef.tolist()]
+    return [series[0], *rest.convert(kind=Polynomial).coef.astype(float)]
 
 
 # log₂ m = u·Σ c·u²ⁱ with u = (m − 1)/(m + 1), and 2^r = Σ c·rⁱ. Each table is by width.
@@ -92,7 +92,7 @@ class _Emitter:
             square = builder.fmul(q, q)
             return square, self.call("fma", builder.fneg(builder.fmul(s, square)), square, self.kind(1.0))
 
-        # A float's bits are close to its logarithm, so this q is within 3.4% of s^−0.25.
+        # A float's bits are close to its logarithm. 1.05 centres the error: −0.122 < e < 0.126.
         offset = self.integers(int(1.25 * (self.format.maxexp - 1.05) * 2**self.format.nmant))
         quarter = builder.lshr(builder.bitcast(s, self.integers), self.integers(2))
         q = builder.bitcast(builder.sub(offset, quarter), self.kind)

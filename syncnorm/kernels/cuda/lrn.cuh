@@ -11,7 +11,8 @@ __device__ __forceinline__ float power(float s, float high, float low) {
     const float small = fmaf(high, fraction, low * whole), product = fmaf(high, whole, small);
     const float lost = fmaf(high, whole, -product) + small;
     const float result = exp2f(product) * fmaf(lost, 0.69314718f, 1.0f);
-    return isfinite(s) ? result : high < 0 && s > 0 ? 0.0f : s;
+    const float at_infinity = high < 0 ? 0.0f : __int_as_float(0x7f800000);
+    return isfinite(s) ? result : s > at_infinity ? at_infinity : s;
 }
 
 __device__ __forceinline__ double power(double s, double b, double) {
@@ -52,7 +53,14 @@ template <int N> struct Group {
     __device__ __forceinline__ void load(i64 tensor, i64 at) { packet = packet.load(pointer<Element>(tensor) + at); }
     __device__ __forceinline__ void unpack(real (&values)[N]) const { packet.unpack(values); }
     __device__ __forceinline__ static void store(i64 tensor, i64 at, const real (&values)[N]) {
-        Packet<Element, N>::of(values).store(pointer<Element>(tensor) + at);
+        // As one of CUDA's own vectors: in a loop, the compiler splits a Packet's store into words.
+        const auto packet = Packet<Element, N>::of(values);
+        const unsigned* words = packet.words;
+        Element* to = pointer<Element>(tensor) + at;
+        if constexpr (sizeof packet == 16)
+            __stwb(reinterpret_cast<uint4*>(to), uint4{words[0], words[1], words[2], words[3]});
+        else
+            __stwb(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
     }
 };
 

@@ -11,7 +11,8 @@ constexpr int SIZE = BEFORE + 1 + AFTER;
 
 // Every thread of the block calls this together. `behind` and `ahead` count the neighbours it has.
 template <int BACK, int ON, int DEPTH>
-__device__ __forceinline__ void sum_across(real (&values)[DEPTH][LANES], real* shared, int step, int behind, int ahead) {
+__device__ __forceinline__ void sum_across(real (&values)[DEPTH][LANES], real* shared, int step, int behind,
+                                           int ahead) {
     if (!PLANAR) return;
     real* own = shared + threadIdx.x;
     __syncthreads();
@@ -50,6 +51,7 @@ template <bool BACKWARD, int DEPTH> __device__ __forceinline__ void run(const Ar
     const int written = exists && thread >= halo && thread < THREADS - halo ? count : 0;
     int row = max(top, BACKWARD ? 1 - SIZE : -BEFORE);
     i64 at = (outer * a.rows + start + row) * pitch + across * a.inner + inner * LANES;
+    const auto has_row = [=](int at_row) { return top <= at_row && at_row < bottom; };
 
     const Formulas formulas(a);
     real x[SIZE - 1 + DEPTH][LANES] = {}, passed[SIZE - 1 + DEPTH][LANES] = {}, direct[BEFORE + DEPTH][LANES] = {};
@@ -58,7 +60,7 @@ template <bool BACKWARD, int DEPTH> __device__ __forceinline__ void run(const Ar
         Group<LANES> xs[DEPTH] = {}, dys[DEPTH] = {};
         UNROLLED(i, DEPTH) {
             if (row + i < bottom) xs[i].load(a.x, at + i * pitch);
-            if (BACKWARD && top <= row + i - AFTER && row + i - AFTER < bottom) dys[i].load(a.dy, at + (i - AFTER) * pitch);
+            if (BACKWARD && has_row(row + i - AFTER)) dys[i].load(a.dy, at + (i - AFTER) * pitch);
         }
         real sums[DEPTH][LANES] = {};
         UNROLLED(i, DEPTH) {
@@ -73,7 +75,7 @@ template <bool BACKWARD, int DEPTH> __device__ __forceinline__ void run(const Ar
                 UNROLLED(lane, LANES) {
                     formulas.split(x[BEFORE + i][lane], dy[lane], sums[i][lane], direct[BEFORE + i][lane], share);
                     // A row past the end passes nothing on, though its own window may hold a NaN.
-                    passed[SIZE - 1 + i][lane] = top <= row + i - AFTER && row + i - AFTER < bottom ? share : 0;
+                    passed[SIZE - 1 + i][lane] = has_row(row + i - AFTER) ? share : 0;
                     sums[i][lane] = passed[i][lane];
                     UNROLLED(j, SIZE - 1) sums[i][lane] += passed[i + 1 + j][lane];
                 }
@@ -85,7 +87,8 @@ template <bool BACKWARD, int DEPTH> __device__ __forceinline__ void run(const Ar
             UNROLLED(lane, LANES)
                 results[lane] = BACKWARD ? formulas.dx(x[i][lane], direct[i][lane], sums[i][lane])
                                          : formulas.y(x[BEFORE + i][lane], sums[i][lane]);
-            if (0 <= row + i - LAG && row + i - LAG < written) Group<LANES>::store(a.result, at + (i - LAG) * pitch, results);
+            if (0 <= row + i - LAG && row + i - LAG < written)
+                Group<LANES>::store(a.result, at + (i - LAG) * pitch, results);
         }
         keep_last<SIZE - 1>(x), keep_last<SIZE - 1>(passed), keep_last<BEFORE>(direct);
     }

@@ -10,7 +10,8 @@ struct Tile {
     i64 first, rows, inner;
 
     template <class Use> __device__ __forceinline__ void each(Use use) const {
-        for (i64 row = threadIdx.y; row < rows; row += blockDim.y) use(row, row * blockDim.x + threadIdx.x, first + row * inner);
+        for (i64 row = threadIdx.y; row < rows; row += blockDim.y)
+            use(row, row * blockDim.x + threadIdx.x, first + row * inner);
     }
 };
 
@@ -66,5 +67,9 @@ template <bool BACKWARD> __device__ __forceinline__ void run(const Arguments& a,
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) forward(const Arguments a, i64 scratch) { run<false>(a, scratch); }
-extern "C" __global__ void __launch_bounds__(THREADS) backward(const Arguments a, i64 scratch) { run<true>(a, scratch); }
+extern "C" __global__ void __launch_bounds__(THREADS) forward(const Arguments a, i64 scratch) {
+    run<false>(a, scratch);
+}
+extern "C" __global__ void __launch_bounds__(THREADS) backward(const Arguments a, i64 scratch) {
+    run<true>(a, scratch);
+}

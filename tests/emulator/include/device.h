@@ -67,6 +67,7 @@ inline void __threadfence_block() {}
 inline void __threadfence_system() { emulator::fence(); }
 
 template <class T> T __ldg(const T* from) { return *from; }
+template <class T> void __stwb(T* to, T value) { *to = value; }
 template <class T> UNWATCHED T __ldcg(const T* from) {
     emulator::note_uncached_read(from, sizeof(T));
     return *from;

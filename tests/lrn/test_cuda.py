@@ -1,0 +1,82 @@
+"""The CUDA kernels without a GPU: their machine code, and races or stray accesses under emulation."""
+
+import itertools
+
+import pytest
+import torch
+
+from syncnorm.kernels.cuda.lrn import plan
+from syncnorm.kernels.lrn import Axis, Box
+from tests.cuda.nvrtc import ARCHITECTURES, compile_cubin, disassemble
+from tests.emulator import emulate_cuda
+from tests.lrn.reference import check
+from tests.support.reference import FLOATS, channels_last, contiguous
+
+# A name for each kind of code, with the inner size and the number of axes that choose it.
+KINDS = {
+    "rows": (1, 1),
+    "columns": (3025, 1),
+    "wide columns": (64, 1),
+    "planes": (1, 2),
+    "wide planes": (64, 2),
+}
+
+
+def launch(dtype, inner, axes, size, *, length=96, outer=8, backward=True):
+    sides = tuple(Axis(inner * length**i, length, size // 2, (size - 1) // 2) for i in range(axes))
+    return plan(dtype, Box(outer * inner * length**axes, sides), backward, 132)
+
+
+def assert_compiles_well(dtype, kind, size):
+    code = launch(dtype, *KINDS[kind], size).code
+    for name, kernel in disassemble(code).items():
+        assert kernel.stack == 0, f"{name} spills"
+        if size <= 7 and kind not in ("columns", "planes"):
+            bits = 64 if dtype.itemsize == 2 and kind != "rows" else 128
+            assert kernel.count(rf"LDG\.E\.{bits}") and kernel.count(rf"STG\.E\.{bits}")
+    return code
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "size"),
+    [
+        (torch.bfloat16, "rows", 5),
+        (torch.float16, "columns", 5),
+        (torch.float32, "wide planes", 5),
+        (torch.float64, "columns", 33),
+    ],
+    ids=str,
+)
+def test_machine_code(dtype, kind, size):
+    assert_compiles_well(dtype, kind, size)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_all_machine_code(dtype, kind):
+    longest = 7 if "wide" in kind else 9 if kind == "planes" else 16
+    for size in [1, 5, longest, 33] if kind == "rows" else [5, longest]:
+        code = assert_compiles_well(dtype, kind, size)
+    for architecture in ARCHITECTURES:
+        compile_cubin(code, architecture)
+
+
+@pytest.mark.parametrize(
+    ("mode", "layout"), [*itertools.product(["across", "within"], [contiguous, channels_last])]
+)
+@pytest.mark.parametrize(("shape", "size"), [((2, 12, 19, 15), 5), ((3, 7, 6, 6), 5), ((1, 22, 70, 65), 19)])
+def test_one_launch_a_direction_with_no_race_or_stray_access(mode, layout, shape, size):
+    with emulate_cuda(checked=True, multiprocessors=2) as gpu:
+        check(layout(torch.randn(shape)), size, mode=mode)
+    assert len(gpu.launches) == 2
+
+
+@pytest.mark.parametrize("size", [5, 33])
+@pytest.mark.parametrize("kind", KINDS)
+def test_grids_stay_within_cudas_limits(kind, size):
+    inner, axes = KINDS[kind]
+    for length, outer in (96, 2**36 // (inner * 96**axes)), (2 ** (24 // axes), 1):
+        planned = launch(torch.float16, inner, axes, size, length=length, outer=outer)
+        assert 0 < planned.grid[0] < 2**31 and all(0 < blocks < 2**16 for blocks in planned.grid[1:])
+        assert planned.shared_bytes <= 48 << 10
