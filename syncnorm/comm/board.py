@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch.distributed as dist
 
@@ -21,7 +22,7 @@ class Board:
         self.reports: dict[int, Status] = {}
         self.lost = False
         self._connect, self._rank, self._ranks = connect, rank, ranks
-        self._store: dist.Store | None = None
+        self._store: Any = None
         self._status = self._sent = Status()
         self._last: Status | None = None
         self._closed = threading.Event()
@@ -48,7 +49,7 @@ class Board:
         self._store = None
         del self._connect
 
-    def _open(self) -> dist.Store:
+    def _open(self) -> Any:
         if self._store is None:
             self._store = self._connect()
             # Reading a missing key blocks. Appending nothing makes it, and keeps what is there.

@@ -33,6 +33,16 @@ def fresh_prefix() -> str:
     return f"syncnorm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_generations)}"
 
 
+def find_node(store: dist.Store, rank: int, size: int) -> tuple[int, ...]:
+    """The ranks on this machine. Each torchrun agent counts as one, even where containers share a name."""
+    mine = f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}"
+    store.set(str(rank), mine)
+    keys = [str(other) for other in range(size)]
+    with watchdog.waiting("waiting for all ranks to name their nodes"):
+        store.wait(keys, watchdog.patience())
+    return tuple(other for other, name in enumerate(store.multi_get(keys)) if name == mine.encode())
+
+
 class TorchJob(Job):
     """Lasts as long as torch's default process group. Its store is the board."""
 
@@ -98,15 +108,7 @@ class TorchJob(Job):
         return self._backend(key, members, self._nccl)
 
     def node(self) -> tuple[int, ...]:
-        if not self._node:
-            # Each torchrun agent counts as a node, even where containers share a host name.
-            mine = f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}".encode()
-            store = self._store("node")
-            store.set(str(self.rank), mine)  # type: ignore[arg-type]
-            keys = [str(rank) for rank in self.ranks]
-            with watchdog.waiting("waiting for all ranks to name their nodes"):
-                store.wait(keys, watchdog.patience())
-            self._node = tuple(rank for rank, name in enumerate(store.multi_get(keys)) if name == mine)
+        self._node = self._node or find_node(self._store("node"), self.rank, len(self.ranks))
         return self._node
 
     def reports(self) -> dict[int, Status]:

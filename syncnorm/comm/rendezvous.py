@@ -66,7 +66,6 @@ class Rendezvous:
 
     def __init__(self, comm: Any, local_rank: int) -> None:
         nodes = [node for node in comm.allgather(None if local_rank else interfaces()) if node is not None]
-        self._one_machine = len(nodes) == 1
         host, port = "", 0
         if comm.rank == 0:
             host = choose_address(nodes, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
@@ -81,9 +80,7 @@ class Rendezvous:
     def connect(self) -> dist.Store:
         return dist.TCPStore(self._host, self._port, timeout=watchdog.patience())
 
-    def steer_backends(self) -> None:
+    def steer_gloo(self) -> None:
         """Gloo otherwise offers its peers whatever the host name resolves to."""
-        if self._one_machine:
-            stay_on_loopback()
-        elif "GLOO_SOCKET_IFNAME" not in os.environ:
+        if "GLOO_SOCKET_IFNAME" not in os.environ:
             os.environ["GLOO_SOCKET_IFNAME"] = _interface_towards(self._host)

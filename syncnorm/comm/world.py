@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -9,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 from syncnorm.comm import discovery, groups, placement, rendezvous, shutdown, watchdog
-from syncnorm.comm.distributed import fresh_prefix
+from syncnorm.comm.distributed import find_node, fresh_prefix
 from syncnorm.comm.environment import Launch, detect_launch
 from syncnorm.comm.errors import JobError
+from syncnorm.comm.mpi import MpiJob
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def init(device: torch.device | str | None = None, transport: str = "auto", time
     launch = detect_launch()
     if discovery.in_worker():
         # A spawned DataLoader worker runs the script's top level again. It may look, and starts nothing.
-        return _world or World(*_numbers(launch), _choose_device(requested, launch.local_rank))
+        placed = _choose_device(requested, launch.local_rank)
+        return _world or World(launch.rank, launch.size, launch.local_rank, launch.local_size, placed)
     if _world is not None:
         _check_repeat(_world, requested, transport)
         if timeout != 1800:
@@ -62,10 +65,6 @@ def init(device: torch.device | str | None = None, transport: str = "auto", time
     discovery.chosen = None if transport == "auto" else transport
     groups.forget()
     return _world
-
-
-def _numbers(launch: Launch) -> tuple[int, int, int, int]:
-    return launch.rank, launch.size, launch.local_rank, launch.local_size
 
 
 def _choose_device(requested: str | None, local_rank: int) -> torch.device:
@@ -87,34 +86,44 @@ def _join(launch: Launch, requested: str | None, transport: str) -> World:
             raise JobError('transport="mpi" needs ranks that mpirun, srun or `syncnorm launch` started.')
         found = "mpi"
     mpi_job = discovery.mpi_job() if found == "mpi" else None
-    if launch.size > 1 and not mpi_job:
-        shutdown.guard(launch.rank)
-
     job = mpi_job or (discovery.torch_job() if found and dist.is_initialized() else None)
-    if job:
-        node = job.node()
-        launch = Launch(launch.launcher, job.rank, len(job.ranks), node.index(job.rank), len(node))
-    device = _choose_device(requested, launch.local_rank)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if launch.size > 1:
-        _divide_cores(mpi_job.core_share if mpi_job else None, launch.local_size)
+    rank, size = (job.rank, len(job.ranks)) if job else (launch.rank, launch.size)
 
-    if not dist.is_initialized():
-        if mpi_job:
-            with watchdog.waiting("waiting for all ranks to start torch.distributed"):
-                mpi_job.rendezvous.steer_backends()
-                _start_torch(mpi_job.rendezvous.connect(), launch, device)
-        elif launch.size > 1:
-            if launch.local_size == launch.size:
+    with watchdog.waiting("waiting for all ranks to start torch.distributed") if size > 1 else nullcontext():
+        store = None if dist.is_initialized() else _open_store(mpi_job, launch)
+        node = job.node() if job else _find_node(store, rank, size)
+        local_rank = node.index(rank)
+        device = _choose_device(requested, local_rank)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if store is not None:
+            if len(node) == size:
                 rendezvous.stay_on_loopback()
-            with watchdog.waiting("waiting for all ranks to start torch.distributed"):
-                _start_torch(next(dist.rendezvous("env://", timeout=watchdog.patience()))[0], launch, device)
-            discovery.torch_job()
-        else:
-            rendezvous.stay_on_loopback()
-            _start_torch(dist.HashStore(), launch, device)
-    return World(*_numbers(launch), device, found and (found if transport == "auto" else transport))
+            _start_torch(store, rank, size, device)
+    if size > 1:
+        _divide_cores(mpi_job.core_share if mpi_job else None, len(node))
+        if not mpi_job:
+            discovery.torch_job()  # so that its watchdog runs before any layer does
+    return World(
+        rank, size, local_rank, len(node), device, found if transport == "auto" else found and transport
+    )
+
+
+def _open_store(mpi_job: MpiJob | None, launch: Launch) -> dist.Store:
+    if mpi_job:
+        mpi_job.rendezvous.steer_gloo()
+        store = mpi_job.rendezvous.connect()
+    elif launch.size > 1:
+        shutdown.guard(launch.rank)
+        store, _, _ = next(dist.rendezvous("env://", timeout=watchdog.patience()))
+    else:
+        store = dist.HashStore()
+    return dist.PrefixStore(fresh_prefix(), store)
+
+
+def _find_node(store: dist.Store | None, rank: int, size: int) -> tuple[int, ...]:
+    """Asks the ranks themselves, because a job that was set up by hand may lack LOCAL_RANK."""
+    return find_node(dist.PrefixStore("node", store), rank, size) if store and size > 1 else (rank,)
 
 
 def _divide_cores(share: Fraction | None, local_size: int) -> None:
@@ -125,20 +134,15 @@ def _divide_cores(share: Fraction | None, local_size: int) -> None:
         torch.set_num_threads(placement.thread_count(share or Fraction(cores, local_size), smt))
 
 
-def _start_torch(store: dist.Store, launch: Launch, device: torch.device) -> None:
-    nccl = device.type == "cuda" and dist.is_nccl_available() and _gpus_are_distinct(store, launch, device)
+def _start_torch(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+    nccl = device.type == "cuda" and dist.is_nccl_available() and _gpus_differ(store, rank, size, device)
+    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
     hook = sys.excepthook
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if nccl else "gloo",
-        store=dist.PrefixStore(fresh_prefix(), store),
-        rank=launch.rank,
-        world_size=launch.size,
-        timeout=watchdog.patience(),
-    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=watchdog.patience())
     sys.excepthook = hook  # ours labels tracebacks already
 
 
-def _gpus_are_distinct(store: dist.Store, launch: Launch, device: torch.device) -> bool:
+def _gpus_differ(store: dist.Store, rank: int, size: int, device: torch.device) -> bool:
     """NCCL refuses ranks that share a GPU. Indices cannot tell, since each rank may see other GPUs."""
-    store.set(f"syncnorm/gpu/{launch.rank}", str(torch.cuda.get_device_properties(device).uuid))
-    return len(set(store.multi_get([f"syncnorm/gpu/{rank}" for rank in range(launch.size)]))) == launch.size
+    store.set(f"gpu/{rank}", str(torch.cuda.get_device_properties(device).uuid))
+    return len(set(store.multi_get([f"gpu/{other}" for other in range(size)]))) == size

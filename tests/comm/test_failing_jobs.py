@@ -71,6 +71,7 @@ def test_one_more_batch_under_ddp(longer, ending):
         assert f"rank {longer}: waiting at the start of a DistributedDataParallel forward" in output
 
 
+@pytest.mark.slow
 def test_one_more_batch_under_torchrun(free_port):
     command = [*TORCHRUN, f"--master-port={free_port}", SCRIPT, "uneven_ddp", 1]
     output = failed(run(command))

@@ -57,7 +57,7 @@ def train(tmp_path):
             ip("netns", "delete", namespace)
 
 
-@pytest.mark.parametrize("transport", ["mpi", "torch"])
+@pytest.mark.parametrize("transport", ["mpi", "torch"], ids="over {}".format)  # pytest-mpi skips the id "mpi"
 def test_groups_match_the_reference_and_a_cut_link_ends_the_job_on_both_hosts(train, tmp_path, transport):
     training = tmp_path / "training"
     with ThreadPoolExecutor() as pool:
