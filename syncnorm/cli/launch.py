@@ -62,7 +62,7 @@ def launch(
         typer.Option(envvar="SYNCNORM_MPIEXEC", metavar="PROGRAM", help="Use this mpiexec, even in Slurm."),
     ] = None,
     mpi_args: Annotated[str, typer.Option(help="More options for mpiexec or srun, in one string.")] = "",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command, and start nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command, and start no rank.")] = False,
 ) -> None:
     """Run a script on several ranks. Everything after SCRIPT goes to the script unchanged."""
     try:

@@ -76,9 +76,18 @@ def srun(library: Library, ranks: int, extra: list[str], environment: Mapping[st
         "--kill-on-bad-exit=1",
     ]
     if not environment.get("SLURM_MPI_TYPE"):
-        offered = ask([program, "--mpi=list"])
         wanted = "pmix" if library.is_open_mpi else "cray_shasta" if "cray" in str(library) else "pmi2"
-        if not re.search(rf"\b{wanted}\b", offered):
+        # `srun --mpi=list` also names plugins that fail to load, so try this one.
+        trial = [
+            program,
+            f"--mpi={wanted}",
+            "--overlap",
+            "--nodes=1",
+            "--ntasks=1",
+            "/bin/echo",
+            "syncnorm-ok",
+        ]
+        if "syncnorm-ok" not in ask(trial):
             return None
         options.append(f"--mpi={wanted}")
     if ranks != slurm_tasks(environment):

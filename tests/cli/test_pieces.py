@@ -21,7 +21,7 @@ OPEN_MPI = machine.Library("Open MPI", (5, 0, 1), None)
 
 def program(path, prints):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\necho '{prints}'\n")
+    path.write_text(f'#!/bin/sh\necho "{prints}"\n')
     path.chmod(0o755)
     return str(path)
 
@@ -85,7 +85,7 @@ def test_the_users_binding_wins():
 
 
 def test_srun_is_used_only_where_it_can_wire_up_this_mpi(tmp_path, monkeypatch):
-    program(tmp_path / "srun", "none pmi2")
+    program(tmp_path / "srun", "$([ $1 = --mpi=pmi2 ] && echo $6 || echo Invalid MPI type)")
     monkeypatch.setenv("PATH", str(tmp_path))
     allocation = {"SLURM_NTASKS": "4", "SLURM_CPUS_PER_TASK": "8"}
     starter = starters.srun(MPICH, 4, [], allocation)

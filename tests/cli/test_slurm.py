@@ -1,4 +1,7 @@
-"""launch/slurm.sh on a real one-node Slurm (Debian's slurm-wlm and munge), inside a network namespace."""
+"""launch/slurm.sh on a real one-node Slurm, inside a network namespace.
+
+Needs Debian's slurm-wlm and munge, and libpmix-dev for Open MPI.
+"""
 
 import contextlib
 import os
@@ -126,10 +129,12 @@ def test_the_time_limits_warning_stops_training_and_one_rank_resumes(slurm, tmp_
     assert slurm.finish(job) == 0, slurm.output(job)
     first, second = re.findall(r"stopped at step (\d+)", slurm.output(job))
     assert first == second
-    job = slurm.submit(*train, "--epochs", int(first) // 89 + 2, options=["--ntasks=1"])
+    job = slurm.submit(*train, "--epochs", int(first) // 44 + 2, options=["--ntasks=1"])
     assert slurm.finish(job) == 0 and f"at step {first}" in slurm.output(job), slurm.output(job)
 
 
 def test_plain_srun_without_pmi_is_an_error_with_its_fix(slurm):
     job = slurm("srun", "--ntasks=2", "--mpi=none", sys.executable, ROOT / "examples/minimal.py")
-    assert job.returncode and "--mpi=pmi" in job.stdout and "moving mean" not in job.stdout, job.stdout
+    assert job.returncode and "moving mean" not in job.stdout, job.stdout
+    # Open MPI 4 stops inside MPI_Init, with a message of its own.
+    assert "--mpi=pmi" in job.stdout or "SLURM's PMIx support" in job.stdout, job.stdout
