@@ -16,7 +16,7 @@ def normalize(x: Tensor, settings: Settings) -> Tensor:
         return x.clone()
     if tracing.is_traced(x) or x.is_nested or x.layout is not torch.strided:
         check_input(x, settings)
-        if torch.compiler.is_exporting() or _is_transformed():
+        if tracing.is_exporting() or _is_transformed():
             return composite.forward(x, settings)
         return _operator(x, None, *settings)
     if x.requires_grad and torch.is_grad_enabled():

@@ -59,7 +59,7 @@ def test_only_the_input_is_saved_and_nothing_is_copied(device, layout, mode):
     dy = torch.randn_like(x)
     with (
         torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t),
-        torch.profiler.profile() as profile,
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
     ):
         torch.autograd.grad(local_response_norm(x, 5, mode=mode), x, dy)
     assert [tensor.data_ptr() for tensor in saved] == [x.data_ptr()]

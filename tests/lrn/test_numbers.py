@@ -98,6 +98,8 @@ def test_the_power_is_accurate_over_the_whole_range(device, dtype, beta):
     expected = x.double() * (2.0**-100 + x.double() ** 2) ** -beta
     # A GPU's float64 power rounds β·log₂ s, which is up to 120 here.
     limit = 5e-7 if dtype == torch.float32 else 2e-14
+    if device.type == "cuda" and dtype == torch.float32:
+        limit = 8e-7  # its log₂ may be off by 2⁻²² and its 2^x by two places, which the emulator's are not
     assert (y / expected - 1).abs().max() < limit
 
 
