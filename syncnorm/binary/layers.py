@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from syncnorm import tracing
 from syncnorm.binary import state
 from syncnorm.binary.quantize import exported_weight, mixed_weight
 
@@ -42,7 +43,7 @@ class BinaryLayer(nn.Module):
         self._draws.numpy()[state.RATIO] = self._ratio  # a pending backward must see no new version
 
     def _mixed_weight(self) -> Tensor:
-        if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        if not (tracing.is_exporting() or torch.jit.is_tracing()):
             return mixed_weight(self.weight, self._draws, self.training)
         if self.training and 0 < self._ratio < state.WHOLE:
             raise RuntimeError("a binary layer's random draws cannot be exported; call model.eval() first")
