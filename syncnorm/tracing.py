@@ -3,11 +3,16 @@
 These are private torch functions, kept in one place.
 """
 
-from typing import TypeVar
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 
 Function = TypeVar("Function")
 
@@ -22,6 +27,11 @@ def is_transformed() -> bool:
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
     )
+
+
+def is_exporting() -> bool:
+    """Under torch.compile, torch 2.11's own `is_exporting()` is always true."""
+    return torch.compiler._is_exporting_flag
 
 
 def is_traced(x: Tensor) -> bool:
@@ -52,5 +62,16 @@ def next_node_number() -> int:
 
 def running_node_number() -> int:
     """What `next_node_number` was when forward made the node that backward is in, or -1."""
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
+    # A reentrant checkpoint makes nodes during backward, perhaps on another thread with numbers of its
+    # own. Only the outermost checkpoint's node was made by the original forward.
+    for frame in frames():
+        if frame.f_code.co_name == "backward" and frame.f_code.co_argcount:
+            context = frame.f_locals.get(frame.f_code.co_varnames[0])
+            node = context if isinstance(context, BackwardCFunction) else node
     return -1 if node is None else node._sequence_nr()
+
+
+def frames() -> Iterator[FrameType]:
+    """This thread's running functions, innermost first."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))

@@ -6,25 +6,19 @@ the others have not, which rules out counting layers as they are made.
 
 import gc
 import inspect
-from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
 
 from torch import nn
+
+from syncnorm.tracing import frames
 
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PACKAGE = str(Path(__file__).parents[1])
 
 
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
-
-
 def origin() -> str:
     """The place in the user's code that is running now."""
-    frame = next(frame for frame in _frames() if not frame.f_code.co_filename.startswith(_PACKAGE))
+    frame = next(frame for frame in frames() if not frame.f_code.co_filename.startswith(_PACKAGE))
     place = inspect.getframeinfo(frame, context=0)
     column = place.positions.col_offset if place.positions else None
     return f"made at {Path(place.filename).name}:{place.lineno}:{column or 0}"
@@ -41,7 +35,7 @@ def name_layers(model: nn.Module) -> None:
 def name_layer(layer: nn.Module) -> None:
     """Names a layer that is being called, after the outermost model that is running it."""
     site = vars(layer)["_site"]
-    running = [frame.f_locals["self"] for frame in _frames() if frame.f_code is nn.Module._call_impl.__code__]
+    running = [frame.f_locals["self"] for frame in frames() if frame.f_code is nn.Module._call_impl.__code__]
     for model in reversed(running):
         if any(module is layer for module in model.modules()):
             name_layers(model)

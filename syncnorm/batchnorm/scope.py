@@ -47,7 +47,7 @@ def is_local(visited: deque[Span], recomputing: bool) -> bool:
     span = current.span
     if recomputing and not (span is not None and span.in_backward):
         # Backward may run outside the block, or inside another: repeat what the first run did.
-        node = tracing.running_node_number()
+        node = tracing.running_node_number() if visited else -1
         return any(earlier.start <= node < earlier.stop for earlier in visited)
     if span is not None and not recomputing and (not visited or visited[-1] is not span):
         visited.append(span)

@@ -1,5 +1,6 @@
 """A layer's identity in the job: its group, its name and its exchanges."""
 
+import ctypes
 import itertools
 import weakref
 from collections import deque
@@ -90,14 +91,15 @@ _functional_sites: dict[Any, Site] = {}
 
 
 def functional_site(process_group: Any) -> Site:
-    # Communicators are not hashable; the site keeps its own alive, so the id stays unique. Taking the id
-    # also makes torch.compile check that a graph is only reused for the same group.
+    # Communicators go by their id: they are not hashable, and torch.compile can treat an id as a constant
+    # that it checks before reusing a graph. The site keeps its communicator alive, so the id stays unique.
     by_value = process_group is None or type(process_group) in (str, int)
-    return _shared_site(process_group, process_group if by_value else f"at {id(process_group)}")
+    return _shared_site(by_value, process_group if by_value else id(process_group))
 
 
 @tracing.constant_when_compiled
-def _shared_site(process_group: Any, key: str | int | None) -> Site:
-    if key not in _functional_sites:
-        _functional_sites[key] = Site(process_group, "functional.batch_norm")
-    return _functional_sites[key]
+def _shared_site(by_value: bool, key: Any) -> Site:
+    if (by_value, key) not in _functional_sites:
+        process_group = key if by_value else ctypes.cast(key, ctypes.py_object).value
+        _functional_sites[by_value, key] = Site(process_group, "functional.batch_norm")
+    return _functional_sites[by_value, key]

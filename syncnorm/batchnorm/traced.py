@@ -26,9 +26,7 @@ def batch_norm(
     site: Site | None,
 ) -> Tensor:
     check_call(x, weight, bias, residual, mask, *buffers, settings)
-    portable = torch.compiler.is_exporting() or (
-        not torch.compiler.is_compiling() and tracing.is_transformed()
-    )
+    portable = tracing.is_exporting() or (not torch.compiler.is_compiling() and tracing.is_transformed())
     if settings.batch_statistics and not portable:
         return operators.batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
     if settings.batch_statistics and (
@@ -47,7 +45,7 @@ def batch_norm(
 
 def _is_ordinary(settings: Settings, site: Site) -> bool:
     """Whether this training call is what torch's own layer would do, now and whenever it is replayed."""
-    recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    recorded = tracing.is_exporting() or torch.jit.is_tracing()
     return not recorded and settings.unbiased and settings.momentum is not None and site.group(False) is None
 
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -108,6 +109,27 @@ def test_local_on_one_rank_with_backward_outside_the_block(world, reentrant):
         loss_of(reference(images)).backward()
         assert_same_gradients(ours, reference)
         assert_same_state(ours, reference)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_nested_checkpoints_recomputed_on_another_thread_as_on_a_gpu(world, reentrant, inside):
+    (ours, reference), (images, mine) = pair(), batch(world)
+
+    def nested(x):
+        return checkpoint(lambda x: checkpoint(ours, x, use_reentrant=reentrant), x, use_reentrant=True)
+
+    def forward():
+        x = images[mine].clone().requires_grad_()
+        with syncnorm.local():
+            y = nested(x) if inside else ours(x)
+        return loss_of(y if inside else nested(x))
+
+    # Each new thread numbers its autograd nodes from 0.
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        second.submit(first.submit(forward).result().backward).result()
+    loss_of(reference(images[mine] if inside else images)).backward()
+    assert_same_gradients(ours, reference, 1 if inside else world.size)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
