@@ -1,6 +1,8 @@
 import re
 import sys
 
+import pytest
+
 from tests.support.jobs import run, run_job
 
 
@@ -14,6 +16,7 @@ def test_why_sync(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_lightning_starts_the_ranks_itself():
     job = run([sys.executable, "examples/lightning_digits.py", "--steps", 150], timeout=280)
     assert job.returncode == 0, job.stdout

@@ -15,6 +15,7 @@ from typing import Any, Self
 import torch
 from torch import fx, nn
 
+from syncnorm import tracing
 from syncnorm.batchnorm.fusion.guards import has_global_hooks
 from syncnorm.batchnorm.fusion.sandbox import example_arguments
 from syncnorm.batchnorm.fusion.tracer import NORMALIZE, OwnForward
@@ -26,7 +27,7 @@ _MOST_VARIANTS = 8
 
 def _dispatch(module: nn.Module, variants: list[Variant], /, *args: Any, **kwargs: Any) -> Any:
     # Exporters and hooks on all modules get the model as it was written.
-    if not (has_global_hooks() or torch.compiler.is_exporting() or torch.jit.is_tracing()):
+    if not (has_global_hooks() or tracing.is_exporting() or torch.jit.is_tracing()):
         for holds, run in variants:  # noqa: B007
             if holds(module, args, kwargs):
                 break

@@ -88,8 +88,8 @@ class Guards:
 # Like blocks share one function, so torch.compile can serve them all with one graph.
 @functools.lru_cache(maxsize=1024)
 def define(source: str, name: str, *namespace: tuple[str, Any]) -> Callable[..., Any]:
-    scope = {"__name__": __name__, **dict(namespace)}
+    scope = dict(namespace)  # with a __name__, torch.compile would look for these in that module
     file = f"<fused {name} {zlib.crc32(source.encode()):08x}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for tracebacks
     exec(compile(source, file, "exec"), scope)
-    return scope[name]  # type: ignore[return-value]
+    return scope[name]
