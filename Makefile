@@ -15,7 +15,7 @@ test: $(VENV)/.dev
 test-openmpi: $(VENV)/.dev
 	MPI4PY_LIBMPI=libmpi.so.40 OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
 	SYNCNORM_TEST_MPIEXEC="mpirun.openmpi --oversubscribe" \
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal tests/test_on_ranks.py tests/comm $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal tests/test_on_ranks.py tests/comm tests/cli/test_launch.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -22,11 +22,13 @@ _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 
 def is_transformed() -> bool:
     """Under torch.func, forward-mode differentiation or torch.jit.trace, which need torch's own operators."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+    return torch._C._are_functorch_transforms_active() or (
+        not torch.compiler.is_compiling() and (forward_ad._current_level >= 0 or torch._C._is_tracing())
     )
+
+
+# False for the gradients of `autograd.grad(is_grads_batched=True)`.
+has_storage = torch._C._has_storage
 
 
 def is_exporting() -> bool:

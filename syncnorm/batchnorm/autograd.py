@@ -62,7 +62,7 @@ class _BatchNorm(torch.autograd.Function):
         if (x.numel(), x.dtype, x.get_device()) != (dy.numel(), dy.dtype, dy.get_device()):
             raise RuntimeError("the input that batch norm saved came back with another size, dtype or device")
         wanted = ctx.needs_input_grad
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or not tracing.has_storage(dy):
             return *higher_order.backward(plan, peers, dy, x, weight, mask, saved, gates, wanted), None
         return *passes.backward(plan, peers, dy, x, mask, saved, gates, wanted), None
 

@@ -1,4 +1,4 @@
-"""Backward in torch's own operators, for `create_graph=True`. Differentiable to any order."""
+"""Backward in torch's own operators, for `create_graph=True` and batched gradients."""
 
 from dataclasses import replace
 from typing import Any

@@ -26,7 +26,7 @@ def batch_norm(
     site: Site | None,
 ) -> Tensor:
     check_call(x, weight, bias, residual, mask, *buffers, settings)
-    portable = tracing.is_exporting() or (not torch.compiler.is_compiling() and tracing.is_transformed())
+    portable = tracing.is_exporting() or tracing.is_transformed()
     if settings.batch_statistics and not portable:
         return operators.batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
     if settings.batch_statistics and (

@@ -16,7 +16,7 @@ def normalize(x: Tensor, settings: Settings) -> Tensor:
         return x.clone()
     if tracing.is_traced(x) or x.is_nested or x.layout is not torch.strided:
         check_input(x, settings)
-        if tracing.is_exporting() or _is_transformed():
+        if tracing.is_exporting() or tracing.is_transformed():
             return composite.forward(x, settings)
         return _operator(x, None, *settings)
     if x.requires_grad and torch.is_grad_enabled():
@@ -24,18 +24,12 @@ def normalize(x: Tensor, settings: Settings) -> Tensor:
     return passes.run(x, None, settings)
 
 
-def _is_transformed() -> bool:
-    if torch.compiler.is_compiling():
-        return torch._C._are_functorch_transforms_active()
-    return tracing.is_transformed()
-
-
 def _gradient(dy: Tensor, x: Tensor, settings: Settings) -> Tensor:
-    if torch.is_grad_enabled() or _is_transformed():
+    if torch.is_grad_enabled() or tracing.is_transformed():
         return composite.backward(dy, x, settings)
     if tracing.is_traced(dy):
         return _operator(x, dy, *settings)
-    if not torch._C._has_storage(dy):  # autograd.grad(is_grads_batched=True)
+    if not tracing.has_storage(dy):  # autograd.grad(is_grads_batched=True)
         return composite.backward(dy, x, settings)
     return passes.run(x, dy, settings)
 

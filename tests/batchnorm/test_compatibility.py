@@ -144,6 +144,15 @@ def test_forward_mode_matches_reverse_mode():
     assert_matches(pushed, torch.autograd.functional.jvp(model, x, tangent)[1])
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_a_vectorized_jacobian(training):
+    model, x = Block().double().train(training), torch.randn(2, 4, 3).double()
+    looped, vectorized = (
+        torch.autograd.functional.jacobian(model, x, vectorize=flag) for flag in (False, True)
+    )
+    assert_matches(vectorized, looped)
+
+
 def test_torch_func_in_a_world_of_one_is_ordinary_batch_norm():
     layer, x = syncnorm.SyncBatchNorm(4, track_running_stats=False).double(), torch.randn(5, 4).double()
     expected = torch.func.grad(lambda x: nn.functional.batch_norm(x, None, None, training=True).sin().sum())(
