@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -20,6 +21,11 @@ def _upload(values: tuple[float, ...], dtype: torch.dtype, device: torch.device)
     return staged.to(device, non_blocking=True, copy=True)
 
 
+def _is_capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
 class DeviceChannel(Channel[DeviceLink]):
     """Keeps its verdicts on the device and mirrors them in pinned memory.
 
@@ -32,6 +38,7 @@ class DeviceChannel(Channel[DeviceLink]):
         self.stops: dict[int, Stop] = {}
         self._unfinished: deque[tuple[int, Stop]] = deque()
         self._on_gpu = device.type == "cuda"
+        self._stream: torch.cuda.Stream | None = None
         start = (1, 0, 1)  # connecting counts as the first exchange
         with torch.inference_mode(False):
             self._state = _upload(start, torch.int64, device)
@@ -40,6 +47,16 @@ class DeviceChannel(Channel[DeviceLink]):
             self._culprit, self._completed = self._state[_CULPRIT], self._state[_COMPLETED]
             self._nan = torch.full((), torch.nan, dtype=torch.float64, device=device)
         self._seen = self._mirror.numpy()
+
+    def follow_stream(self) -> None:
+        """The buffers and verdicts serve all streams, so one that takes over waits for the one before."""
+        if not self._on_gpu:
+            return
+        current = torch.cuda.current_stream(self.device)
+        previous, self._stream = self._stream or current, current
+        # A capture cannot wait for work outside itself, and `torch.cuda.graph` has waited already.
+        if previous != current and _is_capturing(previous) == _is_capturing(current):
+            current.wait_stream(previous)
 
     def verify(self, stop: Stop, header: Tensor, expected: Tensor) -> None:
         """Queues the check. The culprit stays at the first stop that fails it."""
@@ -85,6 +102,10 @@ class DeviceMessage:
             self._buffer = torch.zeros(stop.length, dtype=torch.float64, device=channel.device)
             self._header, self._values = self._buffer[:HEADER], self._buffer[HEADER:]
         self.local = self.total = self._values.data_ptr()
+
+    def open(self) -> Self:
+        self._channel.follow_stream()
+        return self
 
     def allreduce(self) -> None:
         channel, stop = self._channel, self._stop

@@ -78,16 +78,20 @@ class TorchJob(Job):
     def _backend(self, key: str, members: tuple[int, ...], nccl: bool) -> Callable[[torch.Tensor], None]:
         place = self._store(key), members.index(self.rank), len(members)
         if nccl:
-            options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+            options = dist.ProcessGroupNCCL.Options()
             options._timeout = watchdog.patience()
             options.global_ranks_in_group = list(members)
             self._backends[key] = dist.ProcessGroupNCCL(*place, options)
         else:
             self._backends[key] = dist.ProcessGroupGloo(*place, watchdog.patience())
 
+        in_order: Any = dist.AllreduceOptions()
+        in_order.asyncOp = False  # NCCL then runs on the current stream, and may leave nothing to wait for
+
         def add(tensor: torch.Tensor) -> None:
             try:
-                self._backends[key].allreduce([tensor]).wait()  # under NCCL, only the stream waits
+                if (work := self._backends[key].allreduce([tensor], in_order)) is not None:
+                    work.wait()
             except RuntimeError as error:
                 raise JobError(self._explain_loss(key, members)) from error
 

@@ -45,14 +45,14 @@ class GroupExchange:
         if self._host is not None and device == _CPU:
             return self._host
         if message := self._device.get(device):
-            return message
+            return message.open()
         job, members, place = self._group.job, self._group.members, self._stop.place
         on_device = job.adds_on(device)
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise JobError(_refuse_capture(place, on_device))
         if on_device:
             self._device[device] = DeviceMessage(job.device_channel(members, place, device), self._stop)
-            return self._device[device]
+            return self._device[device].open()
         if device.type == "cpu":
             self._host = self._host or HostMessage(job.host_channel(members, place), self._stop)
             return self._host

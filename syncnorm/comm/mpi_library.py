@@ -33,6 +33,9 @@ def load() -> Any:
         deaf = vendor == "MPICH" and "pmix" not in MPI.Get_library_version().lower()
         if deaf and "PMIX_RANK" in os.environ and launch.launcher in ("openmpi", "srun"):
             raise JobError(explain_isolation(launch, vendor))
+        # So does Open MPI under an srun that offers it no PMI at all.
+        if launch.uses_mpi and launch.launcher == "srun" and not _offers_pmi() and vendor == "Open MPI":
+            raise JobError(explain_isolation(launch, vendor))
         _start(MPI)
     if launch.uses_mpi and MPI.COMM_WORLD.size != launch.size:
         raise JobError(explain_isolation(launch, vendor))
@@ -42,6 +45,10 @@ def load() -> Any:
             "Leave mpi4py.rc.thread_level and MPI4PY_RC_THREAD_LEVEL at their defaults."
         )
     return MPI
+
+
+def _offers_pmi() -> bool:
+    return any(name.startswith(("PMI_", "PMIX_")) for name in os.environ)
 
 
 def _start(mpi: Any) -> None:

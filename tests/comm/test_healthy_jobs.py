@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from syncnorm.comm import placement
-from tests.support.jobs import ROOT, run, run_job
+from syncnorm.comm.mpi_library import FINALIZED
+from tests.support.jobs import MPIEXEC, ROOT, run, run_job
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -39,12 +40,12 @@ def test_two_jobs_at_once_with_workers_long_pauses_and_a_restart():
         "OMPI_MCA_btl": "self,vader",
         "OMPI_MCA_hwloc_base_binding_policy": "none",
     }
-    unset = mpi | {"OMP_NUM_THREADS": ""}
+    job = [*MPIEXEC, "-n", 2, sys.executable, SCRIPTS / "healthy.py"]
     with ThreadPoolExecutor() as pool:
-        divided = pool.submit(run_job, 2, SCRIPTS / "healthy.py", "fork", "spawn", env=unset)
-        chosen = pool.submit(
-            run_job, 2, SCRIPTS / "healthy.py", "forkserver", env=unset | {"OMP_NUM_THREADS": "2"}
+        divided = pool.submit(
+            run, ["env", "-u", "OMP_NUM_THREADS", *job, "fork", "spawn"], env=mpi, timeout=280
         )
+        chosen = pool.submit(run, ["env", "OMP_NUM_THREADS=2", *job, "forkserver"], env=mpi, timeout=280)
     divided, chosen = check_healthy(divided.result(), "mpi"), check_healthy(chosen.result(), "mpi")
     assert divided["fork"] == {"rank": 0, "refused": True, "mpi": True}
     assert divided["spawn"] == chosen["forkserver"] == {"rank": 0, "refused": True, "mpi": False}
@@ -57,6 +58,31 @@ def test_torchrun_started_by_mpirun(free_port):
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port}"]
     job = run_job(1, *torchrun, "--nproc-per-node=2", SCRIPTS / "healthy.py", "fork")
     assert check_healthy(job, "torch")["fork"] == {"rank": 0, "refused": True, "mpi": False}
+
+
+OWN_MPI = """
+import os
+from mpi4py import MPI
+
+trainers = MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank > 0)
+if MPI.COMM_WORLD.rank > 0:
+    import torch
+    from syncnorm import comm
+
+    exchange = comm.resolve(trainers).exchange("ranks", "sum", 1)
+    mine = torch.tensor([MPI.COMM_WORLD.rank], dtype=torch.float64)
+    total = exchange.sum(mine).item()
+MPI.Finalize()
+if "total" in dir():
+    try:
+        exchange.sum(mine)
+    except comm.JobError as error:
+        os.write(1, f'SEEN [{total}, "{error}"]\\n'.encode())
+"""
+
+
+def test_a_script_that_runs_mpi_itself_and_trains_on_some_of_its_ranks():
+    assert seen_by_ranks(run_job(3, "-c", OWN_MPI)) == [[3.0, FINALIZED]] * 2
 
 
 ALONE = """
@@ -98,4 +124,4 @@ def test_100000_exchanges_leave_nothing_behind():
     for transport, before, after in results:
         print(transport, after["rss"] - before["rss"], "bytes")
         assert after["others"] == before["others"]
-        assert after["rss"] - before["rss"] < 2**20
+        assert abs(after["rss"] - before["rss"]) < 2**20

@@ -146,6 +146,22 @@ def test_the_watchdog_sees_the_oldest_exchange_that_the_device_has_not_finished(
     assert channel.progress() == (4, None)
 
 
+def test_a_stream_that_takes_over_waits_for_the_one_before_but_not_across_a_capture(monkeypatch):
+    class Stream(str):
+        def wait_stream(self, other):
+            waits.append((self, other))
+
+    waits, channel = [], DeviceChannel("key", (0,), 0, CPU)
+    message = DeviceMessage(channel, Stop("here", HEADER + 1))
+    streams = map(Stream, ["main", "main", "side", "graph", "graph branch"])
+    monkeypatch.setattr(channel, "_on_gpu", True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: next(streams))
+    monkeypatch.setattr("syncnorm.comm.device._is_capturing", lambda stream: "graph" in stream)
+    for _ in range(5):
+        message.open()
+    assert waits == [("side", "main"), ("graph branch", "graph")]
+
+
 @pytest.mark.parametrize("deferred", [False, True])
 def test_messages_made_under_inference_mode_work_outside_it(deferred):
     def work(layers):

@@ -99,11 +99,13 @@ def test_an_exchange_never_meets_the_scripts_own_collectives(world):
 @pytest.mark.parametrize("transport", ["mpi", "torch"])
 def test_an_exchange_follows_the_current_stream(world, transport):
     exchange = comm.connect(transport).exchange("streams", "forward", 3)
+    totals = []
     for step, stream in enumerate([torch.cuda.Stream(), torch.cuda.Stream()] * 2):
         with torch.cuda.stream(stream):
             torch.cuda._sleep(10_000_000)
-            total = exchange.sum(torch.full((3,), step, dtype=torch.float64, device=world.device))
-            assert total.tolist() == [step * world.size] * 3
+            totals.append(exchange.sum(torch.full((3,), step, dtype=torch.float64, device=world.device)))
+    torch.cuda.synchronize()
+    assert [total.tolist() for total in totals] == [[step * world.size] * 3 for step in range(4)]
 
 
 @needs_gpu

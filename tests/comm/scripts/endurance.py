@@ -1,5 +1,6 @@
 """100,000 exchanges on each transport, then what they have left behind."""
 
+import gc
 import json
 import os
 
@@ -18,8 +19,11 @@ def usage():
     spare = MPI.COMM_SELF.Dup()  # handles are reused, so a new one shows how many are taken
     handle = spare.py2f()
     spare.Free()
+    gc.collect()
     process = psutil.Process()
-    return {"rss": process.memory_info().rss, "others": [process.num_fds(), process.num_threads(), handle]}
+    memory = process.memory_info()
+    own = memory.rss - memory.shared  # the kernel may drop a library's pages, which would hide a leak
+    return {"rss": own, "others": [process.num_fds(), process.num_threads(), handle]}
 
 
 def run(transport, exchanges):
