@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import time
 
 import psutil
 import torch
@@ -23,7 +24,9 @@ def usage():
     process = psutil.Process()
     memory = process.memory_info()
     own = memory.rss - memory.shared  # the kernel may drop a library's pages, which would hide a leak
-    return {"rss": own, "others": [process.num_fds(), process.num_threads(), handle]}
+    found = {"rss": own, "others": [process.num_fds(), process.num_threads(), handle]}
+    MPI.COMM_WORLD.Barrier()  # a rank that went ahead would open or close the other's sockets
+    return found
 
 
 def run(transport, exchanges):
@@ -37,7 +40,10 @@ def run(transport, exchanges):
 
 
 for transport in "mpi", "torch":
-    run(transport, 4000)
+    for late in range(world.size):  # a rank connects to the board at its first long wait
+        run(transport, 2000)
+        time.sleep(3 * (world.rank == late))
+    run(transport, 2000)
     before = usage()
     run(transport, 100_000)
     os.write(1, f"SEEN {json.dumps([transport, before, usage()])}\n".encode())
