@@ -72,6 +72,7 @@ def plan_for(
         parameter_dtype=parameters[0].dtype if parameters else usual,
         buffer_dtype=usual if mean is None else mean.dtype,
         activated=settings.slope is not None,
+        leaky=bool(settings.slope),
         residual=residual is not None,
         masked=mask is not None and layout.outer > 0,
     )

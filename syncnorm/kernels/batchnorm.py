@@ -66,6 +66,7 @@ class Variant:
     buffer_dtype: torch.dtype  # of running_mean and running_var
     # A result s ≤ 0 becomes slope·s, or exactly 0 where slope is 0; its dy is treated alike.
     activated: bool
+    leaky: bool  # slope is not 0
     residual: bool
     masked: bool
 

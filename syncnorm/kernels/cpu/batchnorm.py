@@ -33,7 +33,7 @@ class Kernels:
         self._variant, self._shape = variant, (outer, channels, inner)
         self._stored, self._parameter = STORAGE[variant.dtype], STORAGE[variant.parameter_dtype]
         # Backward needs to know of a residual only to find the activation's gates.
-        self._backward_fusion = variant.activated, variant.gate == "stored", variant.masked
+        self._backward_fusion = variant.activated, variant.leaky, variant.gate == "stored", variant.masked
         # Each thread keeps sums for every channel, so it should see each channel several times.
         elements_per_thread = max(ELEMENTS_PER_THREAD, 16 * channels)
         self._threads = max(1, min(_MOST_THREADS, outer * channels * inner // elements_per_thread))
@@ -60,7 +60,9 @@ class Kernels:
     def normalize(self) -> Kernel:
         variant = self._variant
         dtypes = self._parameter, STORAGE[variant.buffer_dtype]
-        return self._kernel(build.normalize, *dtypes, variant.activated, variant.residual, variant.masked)
+        return self._kernel(
+            build.normalize, *dtypes, variant.activated, variant.leaky, variant.residual, variant.masked
+        )
 
     @cached_property
     def sum_gradient(self) -> Kernel:

@@ -40,8 +40,8 @@ def _real(stored: type) -> type:
     return np.float64 if stored is np.float64 else np.float32
 
 
-def _streaming_elements(stored: type) -> int:
-    return STREAMING_BYTES // np.dtype(stored).itemsize
+def _streaming_elements(stored: type, tensors: int) -> int:
+    return STREAMING_BYTES // (tensors * np.dtype(stored).itemsize)
 
 
 @helper
@@ -91,7 +91,7 @@ def sum_input(stored: type, masked: bool) -> Body:
             _choose_shifts(call, table, x, origin, count > _FARTHEST_SHIFT and not masked)
         if thread_index() == 0:
             flags[0] = flags[1] = flags[2] = 0
-        fusion = Fusion(False, False, masked, 0.0, call.mask + 8 * BITS, 0)
+        fusion = Fusion(False, False, False, masked, 0.0, call.mask + 8 * BITS, 0)
         n, per_element, threads = float(count), 1 / max(count, 1), thread_count()
         # Runs are added in `real`, which is accurate only about a shift near the mean. The first round
         # tells if a shift was too far off, and gives the mean for a second.
@@ -135,9 +135,9 @@ def _statistics(call: Any, count: float, channel: int) -> tuple[Vec, Vec]:
 
 
 def normalize(
-    stored: type, parameter: type, buffer: type, activated: bool, residual: bool, masked: bool
+    stored: type, parameter: type, buffer: type, activated: bool, leaky: bool, residual: bool, masked: bool
 ) -> Body:
-    real, streaming_elements = _real(stored), _streaming_elements(stored)
+    real, streaming_elements = _real(stored), _streaming_elements(stored, 2 + residual)
 
     def kernel(record: Any) -> None:
         call = unpack(record, _FORWARD)
@@ -177,7 +177,7 @@ def normalize(
                 _put(call.saved, call, 1, channel, invstd)
                 _put(call.saved, call, 2, channel, gain)
                 _put(call.saved, call, 3, channel, offset)
-        fusion = Fusion(activated, residual, masked, call.slope, call.mask + 8 * BITS, call.gates)
+        fusion = Fusion(activated, leaky, residual, masked, call.slope, call.mask + 8 * BITS, call.gates)
         streaming = call.outer * call.channels * call.inner >= streaming_elements
         x, added, y = pointer(call.x, stored), pointer(call.residual, stored), pointer(call.y, stored)
         sweep(steps.write_output, (fusion, x, added, y, streaming), call, table, real)
@@ -199,7 +199,9 @@ def _restore(call: Any, table: Any, channel: int, with_offset: bool) -> None:
         fill(table, OFFSET, channel, remaining, _get(call.saved, call, 3, channel))
 
 
-def sum_gradient(stored: type, parameter: type, activated: bool, residual: bool, masked: bool) -> Body:
+def sum_gradient(
+    stored: type, parameter: type, activated: bool, leaky: bool, residual: bool, masked: bool
+) -> Body:
     real = _real(stored)
 
     def kernel(record: Any) -> None:
@@ -207,7 +209,7 @@ def sum_gradient(stored: type, parameter: type, activated: bool, residual: bool,
         table = open_table(call, 1, real)
         for channel in own_channels(call.channels):
             _restore(call, table, channel, activated and not residual)
-        fusion = Fusion(activated, residual, masked, call.slope, call.mask + 8 * BITS, call.gates)
+        fusion = Fusion(activated, leaky, residual, masked, call.slope, call.mask + 8 * BITS, call.gates)
         state = fusion, pointer(call.x, stored), pointer(call.dy, stored)
         reduce(steps.add_gradient, state, call, table, real)
         threads = thread_count()
@@ -227,8 +229,8 @@ def sum_gradient(stored: type, parameter: type, activated: bool, residual: bool,
     return kernel
 
 
-def propagate(stored: type, activated: bool, residual: bool, masked: bool) -> Body:
-    real, streaming_elements = _real(stored), _streaming_elements(stored)
+def propagate(stored: type, activated: bool, leaky: bool, residual: bool, masked: bool) -> Body:
+    real, streaming_elements = _real(stored), _streaming_elements(stored, 3 + residual)
 
     def kernel(record: Any) -> None:
         call = unpack(record, _BACKWARD)
@@ -242,10 +244,11 @@ def propagate(stored: type, activated: bool, residual: bool, masked: bool) -> Bo
                 average = fma(
                     projection, mean - vector(mean, real), _get(call.total, call, 0, channel) * per_element
                 )
-                fill(table, PROJECTION, channel, call.channels - channel, projection)
-                fill(table, MEAN_GRADIENT, channel, call.channels - channel, average)
+                gain = _get(call.saved, call, 2, channel)
+                fill(table, PROJECTION, channel, call.channels - channel, projection * gain)
+                fill(table, MEAN_GRADIENT, channel, call.channels - channel, (0.0 - average) * gain)
         state = (
-            Fusion(activated, residual, masked, call.slope, call.mask + 8 * BITS, call.gates),
+            Fusion(activated, leaky, residual, masked, call.slope, call.mask + 8 * BITS, call.gates),
             pointer(call.x, stored),
             pointer(call.dy, stored),
             pointer(call.dx, stored),

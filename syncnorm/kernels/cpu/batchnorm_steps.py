@@ -16,6 +16,7 @@ class Fusion(NamedTuple):
     """The flags are constants in each compiled kernel, so the branches on them vanish."""
 
     activated: bool
+    leaky: bool
     residual: bool
     masked: bool
     slope: float
@@ -30,8 +31,7 @@ def _kept(fusion: Fusion, at: int, lanes: int) -> int:
 
 @helper
 def _damp(fusion: Fusion, closed: int, values: Vec) -> Vec:
-    # 0·inf is NaN, so ReLU is not simply a slope of 0.
-    return select(closed, select(ALL if fusion.slope != 0 else 0, values * fusion.slope, 0.0), values)
+    return select(closed, values * fusion.slope, values) if fusion.leaky else select(closed, 0.0, values)
 
 
 @helper
@@ -89,6 +89,7 @@ def write_gradient(state: Any, at: int, lanes: int, row: Any) -> None:
     if wants_dresidual:
         _write(dresidual, at, select(kept, gradient, 0.0), lanes, streaming)
     if wants_dx:
+        result = gradient * row[GAIN]
         if not frozen:
-            gradient = fma(centred, row[PROJECTION], gradient - row[MEAN_GRADIENT])
-        _write(dx, at, select(kept, gradient * row[GAIN], 0.0), lanes, streaming)
+            result = fma(centred, row[PROJECTION], fma(gradient, row[GAIN], row[MEAN_GRADIENT]))
+        _write(dx, at, select(kept, result, 0.0), lanes, streaming)

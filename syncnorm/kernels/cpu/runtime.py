@@ -24,8 +24,8 @@ Kernel = Callable[[bytes], None]
 # Fewer elements than this are not worth waking a thread for.
 ELEMENTS_PER_THREAD = 32768
 
-# Outputs past this size would only push their own input out of the cache.
-STREAMING_BYTES = 4 << 20
+# A kernel whose tensors total more than this writes past the cache, where its output could not stay.
+STREAMING_BYTES = 16 << 20
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 helper = register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)
@@ -61,11 +61,8 @@ def share(count: int) -> tuple[int, int]:
     return count * index // threads, count * (index + 1) // threads
 
 
-@functools.cache
-def _environment() -> bytes:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("**/*.py"))]
-    machine = numba.__version__, cpu_target.target_context.codegen().magic_tuple()
-    return hashlib.sha256(b"".join(sources) + repr(machine).encode()).digest()
+# Read at import, since the files may be upgraded while a job that has yet to compile something runs.
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].glob("**/*.py")))))
 
 
 @functools.cache
@@ -74,7 +71,8 @@ def compile_kernel(build: Callable[..., Callable[[Any], None]], *options: Any) -
     function = build(*options)
     # Numba notices neither edits to helpers nor other ranks writing its cache. With a file name of its
     # own for each source, processor and variant, racing ranks only replace a file with an equal one.
-    digest = hashlib.sha256(_environment() + repr(options).encode()).hexdigest()[:16]
+    machine = numba.__version__, cpu_target.target_context.codegen().magic_tuple()
+    digest = hashlib.sha256(repr((_SOURCES.digest(), machine, options)).encode()).hexdigest()[:16]
     function.__qualname__ = f"{build.__name__}_{digest}"
     signature = types.void(types.voidptr)
     try:

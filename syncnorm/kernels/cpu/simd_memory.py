@@ -41,7 +41,10 @@ def _loaded(pointer: types.CPointer) -> Vector:
 
 def _decode(builder: ir.IRBuilder, stored: ir.Value, dtype: Any) -> ir.Value:
     if dtype == types.uint16:
-        return builder.bitcast(builder.shl(builder.zext(stored, _WORDS), _WORDS(16)), _FLOATS)
+        # Each value becomes the upper half of a word, in one shuffle.
+        places = [place for lane in range(LANES) for place in (LANES, lane)]
+        order = ir.VectorType(_I32, 2 * LANES)(places)
+        return builder.bitcast(builder.shuffle_vector(stored, _SHORTS(None), order), _FLOATS)
     if dtype == types.int16:
         return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS)
     return builder.sitofp(stored, _FLOATS) if dtype == types.int8 else stored
