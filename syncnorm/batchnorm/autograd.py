@@ -49,8 +49,10 @@ class _BatchNorm(torch.autograd.Function):
         residual: Tensor | None,
         prepared: Any,
     ) -> Tensor:
-        plan, peers, mask, buffers = prepared
-        y, saved, gates = passes.forward(plan, peers, x, weight, bias, residual, mask, *buffers, True)
+        plan, peers, mask, (mean, var, batches) = prepared
+        y, saved, gates = passes.forward(
+            plan, peers, x, weight, bias, residual, mask, mean, var, batches, True
+        )
         ctx.save_for_backward(x, weight, mask, gates)
         ctx.call = plan, peers, saved
         return y
@@ -89,7 +91,7 @@ def batch_norm(
 
         return traced.batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
     prepared = plan, peers, mask, buffers = prepare(x, weight, bias, residual, mask, buffers, settings, site)
-    collected = site and site.collected
+    collected = None if site is None else site.collected
     if collected is None and torch.is_grad_enabled() and x.dtype is not torch.int8:
         y = _apply(x, weight, bias, residual, prepared)
     else:

@@ -72,7 +72,7 @@ class Site:
         return exchange
 
     def label(self) -> str:
-        layer = self._layer and self._layer()
+        layer = None if self._layer is None else self._layer()
         if self.name is None and layer is not None:
             naming.name_layer(layer)
         if self._layer is None:

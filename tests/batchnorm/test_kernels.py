@@ -225,7 +225,7 @@ def test_several_cpu_threads(three_threads, shape, arrange):
 def test_cpu_outputs_large_enough_to_bypass_the_cache(arrange):
     from syncnorm.kernels.cpu.runtime import STREAMING_BYTES
 
-    shape = (STREAMING_BYTES // (8 * 37 * 49) + 1, 37, 7, 7)
+    shape = (STREAMING_BYTES // (2 * 8 * 37 * 49) + 1, 37, 7, 7)
     check(make_layer(37, torch.float64), draw([shape], torch.float64), "cpu", arrange=arrange)
 
 

@@ -19,10 +19,10 @@ import torch
 from syncnorm.kernels.cuda import runtime
 from tests.support.jobs import MPIEXEC, ROOT, run
 
-NEEDED = ["cupy", "hypothesis", "mpi4py", "pytest_mpi", "pytest_timeout"]
+NEEDED = ["cupy", "expecttest", "hypothesis", "mpi4py", "onnx", "pytest_mpi", "pytest_timeout", "sklearn"]
 KERNEL_TESTS = ["tests/cuda", "tests/batchnorm", "tests/lrn", "tests/binary"]
 SANITIZED_TESTS = ["tests/cuda/test_geometry.py", "tests/lrn", "tests/binary/test_layers.py"]
-ALWAYS_RUN = ["test_on_gpu.py", "test_runtime.py"]
+ALWAYS_RUN = ["test_on_gpu.py", "test_runtime.py", "test_comm_groups.py", "test_lrn_ranks.py"]
 CORES_PER_STEP = 4
 
 
@@ -68,9 +68,10 @@ def plan_steps(backend, folder):
             [*command, *pytest, *SANITIZED_TESTS],
             {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         )
+    importable = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     example = [sys.executable, "examples/train.py", "--fresh", "--checkpoint", folder / "digits.pt"]
-    steps["training"] = [*MPIEXEC, "-n", 2, *example], {}
-    steps["two-billion"] = [*pytest, "--slow", "tests/batchnorm", "-k", "two_billion"], {}
+    steps["training"] = [*MPIEXEC, "-n", 2, *example], {"PYTHONPATH": importable}
+    steps["two-billion"] = [*pytest, "--slow", "tests/batchnorm", "tests/lrn", "-k", "two_billion"], {}
     return steps
 
 
@@ -111,6 +112,8 @@ def main():
         sys.exit("These tests need a GPU, and torch finds none.")
     if missing := [name for name in NEEDED if not find_spec(name)]:
         sys.exit(f"These tests need {', '.join(missing)}: pip install -e '.[dev,examples]'")
+    if not shutil.which(MPIEXEC[0]):
+        sys.exit(f"There is no {MPIEXEC[0]}. Name an mpiexec in SYNCNORM_TEST_MPIEXEC.")
 
     folder.mkdir(parents=True, exist_ok=True)
     names = options.only or list(steps)
