@@ -29,11 +29,11 @@ class Layout:
         address = tensor.data_ptr()
         if address and not address % alignment and (tensor.stride() == self.strides or self._holds(tensor)):
             return tensor
-        if not address and self.outer:
+        zeros = tensor._is_zerotensor()  # autograd's gradient of a step function
+        if not address and self.outer and not zeros:
             raise ValueError(f"a tensor of shape {tuple(self.shape)} has no memory: was its storage freed?")
-        return torch.empty_strided(self.shape, self.strides, dtype=tensor.dtype, device=tensor.device).copy_(
-            tensor
-        )
+        copy = torch.empty_strided(self.shape, self.strides, dtype=tensor.dtype, device=tensor.device)
+        return copy.zero_() if zeros else copy.copy_(tensor)
 
     def _holds(self, tensor: Tensor) -> bool:
         # The stride of an axis of length 1 says nothing about the order in memory.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function")
 
@@ -45,6 +46,28 @@ def is_traced(x: Tensor) -> bool:
         or (type(x) is not Tensor and type(x).__torch_dispatch__ is not _PLAIN)
         or (torch._C._len_torch_dispatch_stack() > 0 and torch._C._get_dispatch_mode(_PROXY_MODE) is not None)
     )
+
+
+# A dispatch mode sees a pass's allocations but not the kernel that fills them. Selective checkpointing
+# would save those and replay them out of turn, so passes run with the modes set aside.
+dispatch_modes = torch._C._len_torch_dispatch_stack
+without_dispatch_modes = _disable_current_modes
+
+
+def saved_tensor_hook() -> object:
+    """Another object inside each non-reentrant checkpoint."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
+
+
+def keep_operator_order() -> None:
+    """Stops Inductor from ordering operators by their tensors' sizes, which may differ between ranks.
+
+    A fake kernel calls this, since it runs on whichever thread is about to schedule the graph.
+    """
+    config: Any = sys.modules.get("torch._inductor.config")
+    if config is not None:
+        config.reorder_for_peak_memory = False
 
 
 def constant_when_compiled(function: Function) -> Function:

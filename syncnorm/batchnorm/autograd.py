@@ -90,6 +90,9 @@ def batch_norm(
         from syncnorm.batchnorm import traced
 
         return traced.batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
+    if tracing.dispatch_modes():
+        with tracing.without_dispatch_modes():
+            return batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
     prepared = plan, peers, mask, buffers = prepare(x, weight, bias, residual, mask, buffers, settings, site)
     collected = None if site is None else site.collected
     if collected is None and torch.is_grad_enabled() and x.dtype is not torch.int8:

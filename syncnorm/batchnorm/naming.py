@@ -26,10 +26,17 @@ def origin() -> str:
 
 def name_layers(model: nn.Module) -> None:
     """Names each layer that has no name yet after its path in `model`."""
+    # The models of a GAN may have equal paths. Their classes, or else their origins, tell them apart.
+    inner = next((module for module in model.modules() if not _is_wrapper(module)), model)
     for path, module in model.named_modules():
         site = vars(module).get("_site")
         if path and site is not None and site.name is None:
             site.name = ".".join(part for part in path.split(".") if part not in _WRAPPERS) or path
+            site.origin = f"of {type(inner).__name__}, {site.origin}"
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    return any(name in _WRAPPERS for name in module._modules)
 
 
 def name_layer(layer: nn.Module) -> None:
@@ -43,7 +50,7 @@ def name_layer(layer: nn.Module) -> None:
     if site.name is None:
         keys = [key for holder in gc.get_referrers(layer) for key in _keys_in(holder, layer)]
         if keys:
-            site.name = f"{min(keys)}, {site.origin}"
+            site.name = min(keys)
 
 
 def _keys_in(holder: object, layer: nn.Module) -> list[str]:

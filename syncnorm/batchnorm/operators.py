@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from syncnorm import tracing
 from syncnorm.batchnorm import passes
 from syncnorm.batchnorm.autograd import Buffers, prepare
 from syncnorm.batchnorm.checks import Settings
@@ -55,6 +56,7 @@ def _forward(
 
 @_forward.register_fake
 def _(x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest: Any) -> list[Tensor]:
+    tracing.keep_operator_order()
     *buffers, _, _, _, slope, _ = rest
     return [
         torch.empty_like(x),
@@ -96,6 +98,7 @@ def _backward(
 
 @_backward.register_fake
 def _(dy: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
+    tracing.keep_operator_order()
     return [
         torch.empty_like(x) if like is x else like.new_empty(like.shape)
         for like, want in zip((x, weight, bias, x), rest[-1], strict=True)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+
 from syncnorm import tracing
 
 
@@ -15,6 +17,7 @@ class Span:
     """One `local()` block, as the numbers of the autograd nodes made in it."""
 
     in_backward: bool
+    hook: object  # the saved-tensor hook at its start
     start: int
     stop: int = sys.maxsize
 
@@ -34,11 +37,11 @@ def local() -> Iterator[None]:
     statistics are updated from this rank's batch, and then differ between ranks.
     """
     enclosing = current.span
-    span = current.span = Span(tracing.in_backward(), tracing.next_node_number())
+    span = current.span = Span(tracing.in_backward(), tracing.saved_tensor_hook(), tracing.next_node_number())
     try:
         yield
     finally:
-        span.stop = tracing.next_node_number()
+        span.stop, span.hook = tracing.next_node_number(), None
         current.span = enclosing
 
 
@@ -49,6 +52,9 @@ def is_local(visited: deque[Span], recomputing: bool) -> bool:
         # Backward may run outside the block, or inside another: repeat what the first run did.
         node = tracing.running_node_number() if visited else -1
         return any(earlier.start <= node < earlier.stop for earlier in visited)
-    if span is not None and not recomputing and (not visited or visited[-1] is not span):
-        visited.append(span)
+    if span is not None and not recomputing and not (visited and visited[-1] is span):
+        # Only a checkpoint begun inside the block is replayed without entering the block again.
+        maybe_checkpointed = tracing.saved_tensor_hook() is not span.hook or not torch.is_grad_enabled()
+        if maybe_checkpointed:
+            visited.append(span)
     return span is not None

@@ -25,11 +25,11 @@ class Site:
         if not isinstance(process_group, LostGroup):
             comm.check_group(process_group)
         self.process_group = process_group
-        self.origin = origin  # stands in for the name of a layer that belongs to no model
+        self.origin = origin  # where it was made; with the name, this is what ranks compare
         self.name = name
         self.number = next(_numbers)
         # A tensor, so that one compiled graph serves every instance of a block.
-        with torch.inference_mode(False), torch.utils._python_dispatch._disable_current_modes():
+        with torch.inference_mode(False), tracing.without_dispatch_modes():
             self.key = torch.tensor(self.number, device="cpu")
         # While `recompute_stats` runs, each call's saved state goes here and no buffer is updated.
         self.collected: list[Tensor] | None = None
@@ -77,7 +77,7 @@ class Site:
             naming.name_layer(layer)
         if self._layer is None:
             return self.origin
-        return f"layer {self.name!r}" if self.name else f"the layer {self.origin}"
+        return f"layer {self.name!r} {self.origin}" if self.name else f"the layer {self.origin}"
 
 
 class LostGroup:

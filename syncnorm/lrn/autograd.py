@@ -19,6 +19,9 @@ def normalize(x: Tensor, settings: Settings) -> Tensor:
         if tracing.is_exporting() or tracing.is_transformed():
             return composite.forward(x, settings)
         return _operator(x, None, *settings)
+    if tracing.dispatch_modes():
+        with tracing.without_dispatch_modes():
+            return normalize(x, settings)
     if x.requires_grad and torch.is_grad_enabled():
         return _apply(x, settings)
     return passes.run(x, None, settings)

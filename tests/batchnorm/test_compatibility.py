@@ -1,14 +1,17 @@
 """The layer where torch's own would stand: samples from torch and ONNX, export and transforms."""
 
 import copy
+import functools
 import sys
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import syncnorm
+from syncnorm import kernels
 from tests.support.jobs import run
 from tests.support.onnx_cases import onnx_node_cases
 from tests.support.reference import assert_matches, check, draw, make_layer
@@ -151,6 +154,27 @@ def test_a_vectorized_jacobian(training):
         torch.autograd.functional.jacobian(model, x, vectorize=flag) for flag in (False, True)
     )
     assert_matches(vectorized, looped)
+
+
+@pytest.mark.parametrize("make", [lambda: make_layer(5), lambda: syncnorm.LocalResponseNorm(3, alpha=1.0)])
+def test_selective_checkpointing_that_saves_all_but_relu(make):
+    def policy(context, operator, *args, **kwargs):
+        recompute = operator is torch.ops.aten.relu.default
+        return CheckpointPolicy.PREFER_RECOMPUTE if recompute else CheckpointPolicy.MUST_SAVE
+
+    def selective(x):
+        contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+        return checkpoint(model, x, use_reentrant=False, context_fn=contexts)
+
+    model, x = nn.Sequential(make(), nn.ReLU()), torch.randn(3, 5, 11)
+    kernels.plans.clear()  # only a first call allocates while it plans
+    torch.testing.assert_close(results(selective, x), results(model, x))
+
+
+def test_a_gradient_that_autograd_knows_to_be_zero():
+    x = torch.randn(3, 4, 5, requires_grad=True)
+    make_layer(4)(x).sgn().sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))
 
 
 def test_torch_func_in_a_world_of_one_is_ordinary_batch_norm():

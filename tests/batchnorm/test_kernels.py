@@ -1,5 +1,6 @@
 """Every backend against float64, in one process."""
 
+import psutil
 import pytest
 import torch
 from hypothesis import assume, given, settings
@@ -219,6 +220,15 @@ def test_several_cpu_threads(three_threads, shape, arrange):
     check(layer, draw([shape], residual=True, masked=True), "cpu", arrange=arrange)
     assert layer.num_batches_tracked == 1
     assert torch.get_num_threads() == 3
+
+
+def test_a_small_input_leaves_torchs_spare_threads_alive(three_threads):
+    layer, large, seen = make_layer(16), torch.ones(200_000), set()
+    for _ in range(10):
+        check(layer, draw([(2, 16, 48, 48)]), "cpu")  # work for two threads
+        large.relu()
+        seen.add(frozenset(thread.id for thread in psutil.Process().threads()))
+    assert len(seen) <= 2
 
 
 @LAYOUTS

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -109,6 +110,21 @@ def test_local_on_one_rank_with_backward_outside_the_block(world, reentrant):
         loss_of(reference(images)).backward()
         assert_same_gradients(ours, reference)
         assert_same_state(ours, reference)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_local_inside_a_checkpoint_that_also_synchronizes(world, reentrant):
+    (ours, _), (images, mine) = pair(), batch(world)
+
+    def both(x):
+        together = ours(x).tanh()
+        with syncnorm.local():
+            return together + ours(x).tanh()
+
+    x, plain = (images[mine].clone().requires_grad_() for _ in range(2))
+    loss_of(checkpoint(both, x, use_reentrant=reentrant)).backward()
+    loss_of(both(plain)).backward()
+    assert_matches(x.grad, plain.grad)
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -359,6 +375,22 @@ class TestCompiled:
         with syncnorm.local():
             assert_matches(compiled(images[mine]), reference(images[mine]))
         assert_matches(torch.compile(alone, backend="aot_eager")(images[mine]), reference(images[mine]))
+
+    def test_inductor_keeps_two_branches_in_step_on_ranks_of_different_sizes(self, world):
+        def branch(*widths):
+            pairs = itertools.pairwise(widths)
+            return nn.Sequential(*(nn.Sequential(nn.Conv2d(a, b, 1), make_layer(b)) for a, b in pairs))
+
+        left, right = branch(16, 64, 8), branch(16, 48, 9)
+        sides = (4, 40) if world.rank else (40, 4)
+        inputs = [torch.randn(2, 16, side, side, requires_grad=True) for side in sides]
+
+        def both(x, y):
+            return loss_of(left(x)) + loss_of(right(y))
+
+        compiled = torch.compile(both, fullgraph=True)
+        actual, expected = (torch.autograd.grad(run(*inputs), inputs) for run in (compiled, both))
+        torch.testing.assert_close(actual, expected)
 
     def test_one_graph_serves_every_instance_of_a_block(self, world):
         with torch._dynamo.config.patch(error_on_recompile=True):

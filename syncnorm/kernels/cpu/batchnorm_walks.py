@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from syncnorm.kernels.cpu.runtime import barrier, helper, share, thread_index
+from syncnorm.kernels.cpu.runtime import barrier, helper, share, thread_count, thread_index
 from syncnorm.kernels.cpu.simd import ALL, LANES, Vec, add_lanes, first, lane, select, vector
 from syncnorm.kernels.cpu.simd_memory import Pointer, fence, load, pointer, store
 
@@ -245,13 +245,13 @@ def _thread_sums(call: Any, table: Table, thread: int) -> int:
 def reduce(step: Any, state: Any, call: Any, table: Table, real: Any) -> None:
     """Folds `a, b = step(state, index, lanes, coefficients, a, b)` over each channel."""
     address, width = _thread_sums(call, table, thread_index()), whole_vectors(call.channels)
-    sums = pointer(address, np.float64)
-    for index in range(0, 2 * width, LANES):
+    sums, working = pointer(address, np.float64), thread_index() < thread_count()
+    for index in range(0, 2 * width * working, LANES):
         store(sums, index, 0.0, ALL)
     barrier()
-    if call.inner > 1:
+    if working and call.inner > 1:
         _reduce_planes(step, state, call, table, sums, real)
-    else:
+    elif working:
         _reduce_rows(step, state, call, table, sums, pointer(address + 16 * width, real))
     barrier()
 

@@ -27,7 +27,7 @@ from syncnorm.kernels.cpu.lrn_blocks import (
 )
 from syncnorm.kernels.cpu.lrn_power import power, power_minus_three_quarters
 from syncnorm.kernels.cpu.lrn_sums import CHUNK, STAGE, sum_windows, wrap_ring
-from syncnorm.kernels.cpu.runtime import helper, share, thread_index, unpack
+from syncnorm.kernels.cpu.runtime import helper, share, thread_count, thread_index, unpack
 from syncnorm.kernels.cpu.simd_memory import Pointer, pointer
 from syncnorm.kernels.lrn import CALL
 from syncnorm.kernels.record import Record
@@ -131,6 +131,8 @@ def _run_stage(record: Any, index: int, chunk: int, stored: Any, scratch: Pointe
 
 def local_response_norm(stored: type, real: type) -> Callable[[Any], None]:
     def kernel(record: Any) -> None:
+        if thread_index() >= thread_count():
+            return
         stream, x = _stream(record), pointer(unpack(record, _CALL).x, stored)
         address = stream.scratch + thread_index() * stream.scratch_bytes
         scratch, places = pointer(address, real), pointer(address + stream.places, np.int64)

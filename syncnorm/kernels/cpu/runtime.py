@@ -15,9 +15,12 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 import torch
+from llvmlite import ir
 from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
+
+from syncnorm.kernels.record import Record
 
 Kernel = Callable[[bytes], None]
 
@@ -36,13 +39,16 @@ _run_on_team.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes
 _run_on_team.restype = None
 
 
-def _from_openmp(name: str, result: Any) -> Any:
+def _from_openmp(name: str, result: Any, *arguments: Any) -> Any:
     llvm.add_symbol(f"syncnorm_{name}", ctypes.cast(getattr(_openmp, name), ctypes.c_void_p).value)
-    return types.ExternalFunction(f"syncnorm_{name}", result())
+    return types.ExternalFunction(f"syncnorm_{name}", result(*arguments))
 
 
 thread_index = _from_openmp("omp_get_thread_num", types.int32)
-thread_count = _from_openmp("omp_get_num_threads", types.int32)
+_team_size = _from_openmp("omp_get_num_threads", types.int32)
+# Inside a team this setting is each thread's own, and is dropped at the end, so it can carry our limit.
+_limit = _from_openmp("omp_get_max_threads", types.int32)
+_set_limit = _from_openmp("omp_set_num_threads", types.void, types.int32)
 barrier = _from_openmp("GOMP_barrier", types.void)
 
 
@@ -55,10 +61,38 @@ def unpack(_: Any, record: Any, fields: Any) -> Any:
 
 
 @helper
+def thread_count() -> int:
+    """The threads that work. Any others only keep the barriers, and own no scratch memory."""
+    return min(_team_size(), _limit())
+
+
+@helper
 def share(count: int) -> tuple[int, int]:
     """The start and stop of this thread's part of `count` items."""
     index, threads = thread_index(), thread_count()
-    return count * index // threads, count * (index + 1) // threads
+    return (count * index // threads, count * (index + 1) // threads) if index < threads else (0, 0)
+
+
+_TEAM = Record("Team", "limit kernel")  # the kernel's own record follows
+_TEAM_FIELDS, _TEAM_BYTES = _TEAM.dtype, _TEAM.dtype.itemsize
+
+
+@intrinsic
+def _call_past_team(_: Any, kernel: Any, record: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        function = builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [args[1].type]).as_pointer())
+        builder.call(function, [builder.gep(args[1], [ir.IntType(64)(_TEAM_BYTES)])])
+
+    return types.void(kernel, record), lower
+
+
+def team_member() -> Callable[[Any], None]:
+    def kernel(record: Any) -> None:
+        team = unpack(record, _TEAM_FIELDS)
+        _set_limit(types.int32(team.limit))
+        _call_past_team(team.kernel, record)
+
+    return kernel
 
 
 # Read at import, since the files may be upgraded while a job that has yet to compile something runs.
@@ -88,11 +122,14 @@ def launcher(compiled: Any, most_threads: int) -> Kernel:
     if most_threads <= 1:
         return run_alone
 
+    header = _TEAM.pack(most_threads, address)
+
     def run(call: bytes) -> None:
-        threads = min(most_threads, torch.get_num_threads())
+        threads = torch.get_num_threads()
         if threads == 1:
             run_alone(call)
         else:
-            _run_on_team(address, call, threads, 0)
+            # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
+            _run_on_team(compile_kernel(team_member).address, header + call, threads, 0)
 
     return run
