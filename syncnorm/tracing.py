@@ -28,6 +28,8 @@ def is_transformed() -> bool:
     )
 
 
+increment_versions = torch._C._increment_version
+
 # False for the gradients of `autograd.grad(is_grads_batched=True)`.
 has_storage = torch._C._has_storage
 
@@ -41,7 +43,9 @@ def is_traced(x: Tensor) -> bool:
     """Under any tracer or transform, or on a tensor that has no plain memory of its own."""
     return (
         torch.compiler.is_compiling()
-        or is_transformed()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
         or x.is_meta
         or (type(x) is not Tensor and type(x).__torch_dispatch__ is not _PLAIN)
         or (torch._C._len_torch_dispatch_stack() > 0 and torch._C._get_dispatch_mode(_PROXY_MODE) is not None)

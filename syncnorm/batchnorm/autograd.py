@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from syncnorm import tracing
 from syncnorm.batchnorm import higher_order, passes
@@ -61,7 +60,7 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mask, gates = ctx.saved_tensors
         plan, peers, saved = ctx.call
-        if (x.numel(), x.dtype, x.get_device()) != (dy.numel(), dy.dtype, dy.get_device()):
+        if (x.numel(), x.dtype, x.get_device()) != plan.input_kind:
             raise RuntimeError("the input that batch norm saved came back with another size, dtype or device")
         wanted = ctx.needs_input_grad
         if torch.is_grad_enabled() or not tracing.has_storage(dy):
@@ -95,7 +94,7 @@ def batch_norm(
             return batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
     prepared = plan, peers, mask, buffers = prepare(x, weight, bias, residual, mask, buffers, settings, site)
     collected = None if site is None else site.collected
-    if collected is None and torch.is_grad_enabled() and x.dtype is not torch.int8:
+    if collected is None and torch.is_grad_enabled() and plan.variant.dtype is not torch.int8:
         y = _apply(x, weight, bias, residual, prepared)
     else:
         y, saved, _ = passes.forward(
@@ -104,5 +103,5 @@ def batch_norm(
         if collected is not None and saved is not None:
             collected.append(saved)
     if site is not None and buffers[0] is not None:
-        increment_version(buffers if buffers[2] is not None else buffers[:2])  # type: ignore[arg-type]
+        tracing.increment_versions(buffers if buffers[2] is not None else buffers[:2])  # type: ignore[arg-type]
     return y

@@ -1,10 +1,12 @@
 """Both directions of the layer: reduce locally, exchange once, apply locally.
 
-This is the only place where kernels meet transports.
+This is the only place where kernels meet transports. Records are spelled out in line, with 0 for an
+absent tensor, because on small inputs every Python call shows in the time.
 """
 
 import ctypes
 import math
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -20,8 +22,8 @@ Peers = tuple[Site, Group]
 _NEEDS_CENTRE = math.inf
 
 
-def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+def _refuse_freed() -> NoReturn:
+    raise ValueError("a parameter or buffer of batch norm has no memory: was its storage freed?")
 
 
 def _prepare_mask(plan: Plan, mask: Tensor) -> Tensor | None:
@@ -57,19 +59,27 @@ def forward(
         gates = x.new_empty(plan.gate_words, dtype=torch.int64) if plan.gate_words else None
     if mask is not None:
         mask = _prepare_mask(plan, mask)
-    per_channel = weight, bias, running_mean, running_var, batches
-    arguments = *plan.shape, *_addresses(scratch, mask, gates, saved, x, residual, y, *per_channel)
-    # A kernel would take a tensor without memory as absent.
-    if arguments[-5:].count(0) != (weight is None) + (bias is None) + 2 * (running_mean is None) + (
-        batches is None
-    ):
-        raise ValueError("a parameter or buffer of batch norm has no memory: was its storage freed?")
+    arguments = (
+        *plan.shape,
+        scratch.data_ptr(),
+        0 if mask is None else mask.data_ptr(),
+        0 if gates is None else gates.data_ptr(),
+        0 if saved is None else saved.data_ptr(),
+        x.data_ptr(),
+        0 if residual is None else residual.data_ptr(),
+        y.data_ptr(),
+        0 if weight is None else weight.data_ptr() or _refuse_freed(),
+        0 if bias is None else bias.data_ptr() or _refuse_freed(),
+        0 if running_mean is None else running_mean.data_ptr() or _refuse_freed(),
+        0 if running_var is None else running_var.data_ptr() or _refuse_freed(),
+        0 if batches is None else batches.data_ptr() or _refuse_freed(),
+    )
     if not settings.batch_statistics:
         kernels.normalize(FORWARD.pack(*arguments, 0, 0, 0, *plan.scalars))
         return y, saved, gates
 
     count: float | None = _NEEDS_CENTRE
-    if x.dtype is not torch.float64:
+    if plan.variant.dtype is not torch.float64:
         call, count = _sum_input(plan, peers, scratch, arguments, 0)
     if count == _NEEDS_CENTRE:
         centre = _find_centre(plan, peers, scratch, arguments)
@@ -93,9 +103,8 @@ def _sum_input(
         kernels.sum_input(call := FORWARD.pack(*arguments, own, own, centre, *plan.scalars))
         if scratch.is_cpu:
             return call, ctypes.c_double.from_address(own).value
-        return call, scratch[0].item() if plan.variant.masked and _may_wait(
-            plan
-        ) else layout.outer * layout.inner
+        counted_on_device = plan.variant.masked and _may_wait(plan)
+        return call, scratch[0].item() if counted_on_device else layout.outer * layout.inner
     site, group = peers
     message = site.exchange(group, "forward", 1 + kernels.sum_rows * layout.channels).open(plan.device)
     kernels.sum_input(call := FORWARD.pack(*arguments, message.local, message.total, centre, *plan.scalars))
@@ -147,8 +156,22 @@ def backward(
         site, group = peers
         message = site.exchange(group, "backward", 2 * layout.channels).open(plan.device)
         local, total = message.local, message.total
-    addresses = _addresses(mask, gates, saved, x, dy, dx, gated, dweight, dbias)
-    call = BACKWARD.pack(*plan.shape, own, *addresses, local, total, plan.settings.slope or 0.0)
+    call = BACKWARD.pack(
+        *plan.shape,
+        own,
+        0 if mask is None else mask.data_ptr(),
+        0 if gates is None else gates.data_ptr(),
+        saved.data_ptr(),
+        x.data_ptr(),
+        dy.data_ptr(),
+        0 if dx is None else dx.data_ptr(),
+        0 if gated is None else gated.data_ptr(),
+        0 if dweight is None else dweight.data_ptr(),
+        0 if dbias is None else dbias.data_ptr(),
+        local,
+        total,
+        plan.settings.slope or 0.0,
+    )
     if total or wanted[1] or wanted[2]:
         kernels.sum_gradient(call)
     if message is not None:

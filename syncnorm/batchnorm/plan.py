@@ -19,6 +19,7 @@ class Plan:
     layout: Layout
     kernels: Kernels
     device: torch.device
+    input_kind: tuple[int, torch.dtype, int]  # size, dtype and device index
     shape: tuple[int, int, int]
     scalars: tuple[bool, float, float, float]  # the end of the forward record
     gate_words: int
@@ -84,6 +85,7 @@ def plan_for(
         layout,
         kernels.load("batchnorm", x.device).Kernels(variant, *shape, x.device),
         x.device,
+        (x.numel(), x.dtype, x.get_device()),
         shape,
         (bool(settings.unbiased), settings.slope or 0.0, settings.eps, momentum),
         gate_words(x, variant.residual, settings.slope),

@@ -83,5 +83,6 @@ def _in_torch_operators(
     if mask is not None:
         y = y.where(mask.unsqueeze(1), 0)
     if x.dtype == torch.int8:
-        y = y.nan_to_num(0.0).clamp(-128, 127).round()
+        y = y.clamp(-128, 127).round()
+        y = y.where(y == y, 0)  # NaN; this compiles to faster code than nan_to_num
     return y.to(x.dtype)
