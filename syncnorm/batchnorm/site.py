@@ -77,7 +77,7 @@ class Site:
             naming.name_layer(layer)
         if self._layer is None:
             return self.origin
-        return f"layer {self.name!r} {self.origin}" if self.name else f"the layer {self.origin}"
+        return f"layer {self.name!r} ({self.origin})" if self.name else f"the layer {self.origin}"
 
 
 class LostGroup:

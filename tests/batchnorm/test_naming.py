@@ -25,20 +25,20 @@ def block():
 def test_a_layer_takes_its_path_in_the_running_model_whatever_else_holds_it():
     model = block()
     _idle_wrapper = nn.ModuleDict({"student": model, "teacher": copy.deepcopy(model)})
-    assert label_when_called(model, model[1][0]).startswith("layer '1.0' of Sequential, made at")
+    assert label_when_called(model, model[1][0]).startswith("layer '1.0' (of Sequential, made at")
 
 
 def test_wrappers_stay_out_of_the_name():
     model = block()
     assert label_when_called(nn.Sequential(OrderedDict(module=model)), model[1][0]).startswith(
-        "layer '1.0' of Sequential, made at"
+        "layer '1.0' (of Sequential, made at"
     )
 
 
 def test_a_layer_called_from_outside_its_model_takes_its_key():
     model = nn.ModuleDict({name: syncnorm.SyncBatchNorm(4) for name in ("left", "right")})
     for name, layer in model.items():
-        assert label_when_called(layer, layer).startswith(f"layer '{name}' made at test_naming.py:")
+        assert label_when_called(layer, layer).startswith(f"layer '{name}' (made at test_naming.py:")
 
 
 def test_layers_of_no_model_differ_by_where_they_were_made():

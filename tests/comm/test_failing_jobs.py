@@ -118,7 +118,7 @@ def test_a_killed_rank():
 )
 def test_a_stall_is_reported_and_then_times_out(where, place):
     output = fail("stall", where)
-    assert f"[rank0]: syncnorm: Still {place} after" in output, output
+    assert re.search(rf"\[rank0\]: syncnorm: Still {place}( \(of .*\))? after", output), output
     assert f"Timed out after 3 s, {place}" in output and ", in stall" in output
     assert where == "start" or "No word from rank 1." in output
 
