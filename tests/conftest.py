@@ -21,6 +21,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: needs minutes, root or much memory; runs with --slow")
 
 
+def pytest_ignore_collect(collection_path, config):
+    # Importing these starts MPI, which leaves variables behind that break the jobs other tests launch.
+    if collection_path.name == "ranks" and not config.getoption("--with-mpi"):
+        return True
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if "slow" in item.keywords and not config.getoption("--slow"):
