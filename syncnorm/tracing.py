@@ -35,8 +35,8 @@ has_storage = torch._C._has_storage
 
 
 def is_exporting() -> bool:
-    """Under torch.compile, torch 2.11's own `is_exporting()` is always true."""
-    return torch.compiler._is_exporting_flag
+    """Under torch.compile, torch 2.11's own `is_exporting()` is always true. Torch 2.16 has no such flag."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def is_traced(x: Tensor) -> bool:

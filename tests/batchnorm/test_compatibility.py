@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import syncnorm
 from syncnorm import kernels
+from tests.support import torchscript
 from tests.support.jobs import run
 from tests.support.onnx_cases import onnx_node_cases
 from tests.support.reference import assert_matches, check, draw, make_layer
@@ -113,7 +114,7 @@ class Block(nn.Module):
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.fx.experimental.proxy_tensor.make_fx(model)(x),
         lambda model, x: lambda x: torch.func.vmap(model)(x[None])[0],
-        pytest.param(torch.jit.trace, marks=pytest.mark.filterwarnings("ignore")),
+        pytest.param(torchscript.trace, marks=pytest.mark.filterwarnings("ignore")),
     ],
     ids=["export", "strict export", "compile", "fx", "make_fx", "vmap", "jit.trace"],
 )

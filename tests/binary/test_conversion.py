@@ -6,6 +6,7 @@ from torch import nn
 
 from syncnorm import BinaryConv2d, BinaryLinear, binary
 from tests.binary import reference
+from tests.support import torchscript
 
 
 def make_model():
@@ -96,7 +97,7 @@ def test_exports_use_stock_operators(ratio):
     model, x = binary.convert(make_model()).eval(), torch.randn(2, 1, 6, 6)
     binary.RatioSchedule(model, 1, [ratio])
     program = torch.export.export(model, (x,))
-    traced = torch.jit.trace(model, x)
+    traced = torchscript.trace(model, x)
     assert "syncnorm" not in program.graph_module.code and "PythonOp" not in str(traced.inlined_graph)
     torch.testing.assert_close([program.module()(x), traced(x)], [model(x)] * 2)
 

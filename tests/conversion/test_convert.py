@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize, prune
 
 import syncnorm
 from tests.conversion.models import assert_same, images, network, scramble, with_twin
+from tests.support import torchscript
 
 
 def classes(model):
@@ -39,7 +40,7 @@ def test_there_and_back(fuse):
     assert (classes(model), attributes(model)) == (classes(twin), attributes(twin))
     assert b"syncnorm" not in pickle.dumps(model)
     assert assert_same(model.train(), twin.train()) == []
-    torch.testing.assert_close(torch.jit.script(model[3]).eval()(x := images()), twin[3].eval()(x))
+    torch.testing.assert_close(torchscript.script(model[3]).eval()(x := images()), twin[3].eval()(x))
 
 
 @pytest.mark.parametrize(
@@ -225,7 +226,7 @@ def patched(channels):
         (WithActivation, "attribute 'activation'"),
         (TorchSynchronized, "subclass of torch.nn.SyncBatchNorm"),
         (patched, "forward replaced"),
-        (lambda channels: torch.jit.script(nn.BatchNorm2d(channels)), "TorchScript"),
+        (lambda channels: torchscript.script(nn.BatchNorm2d(channels)), "TorchScript"),
     ],
 )
 def test_what_cannot_be_kept_is_refused_by_name(make, reason):

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint_sequential
 
 import syncnorm
 from tests.conversion.models import Block, assert_same, images, layer_calls, network, scramble, with_twin
+from tests.support import torchscript
 
 ALL = ["leaky_relu", "relu", "add, relu", "relu", "", "add, relu"]
 
@@ -248,7 +249,7 @@ def test_like_blocks_share_one_compiled_graph():
     [
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torchscript.trace(model, x),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: lambda x: torch.func.vmap(model)(x.unsqueeze(1)).squeeze(1),
         lambda model, x: lambda x: torch.func.functional_call(model, copy.deepcopy(model.state_dict()), x),

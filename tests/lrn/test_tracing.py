@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from syncnorm import LocalResponseNorm
 from syncnorm.functional import local_response_norm
 from tests.lrn.reference import STRONG, check, reference, results
+from tests.support import torchscript
 from tests.support.reference import assert_matches, channels_last
 
 OPERATOR = "syncnorm.local_response_norm"
@@ -88,7 +89,7 @@ def test_onnx_runs_without_us():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
-    "trace", [torch.fx.symbolic_trace, lambda m: torch.jit.trace(m, torch.randn(1, 2, 2, 2))]
+    "trace", [torch.fx.symbolic_trace, lambda m: torchscript.trace(m, torch.randn(1, 2, 2, 2))]
 )
 def test_older_tracers(trace):
     x = torch.randn(2, 6, 5, 7)
