@@ -10,7 +10,7 @@ from syncnorm import kernels
 from syncnorm.binary import replay
 from syncnorm.binary.state import Draw, next_draw
 from syncnorm.kernels.binary import QUANTIZE
-from syncnorm.tracing import is_transformed
+from syncnorm.tracing import dispatch_modes, is_transformed
 
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -27,7 +27,7 @@ def mixed_weight(weight: Tensor, state: Tensor, training: bool) -> Tensor:
     if is_transformed():
         real = weight.detach()
         return _operator(real, state, training, 0, weight.dtype) + (weight - real)
-    if not is_plain(weight) or torch._C._len_torch_dispatch_stack():
+    if not is_plain(weight) or dispatch_modes():
         return _operator(weight, state, training, 0, None)
     draw = next_draw(state, len(weight), training)
     if draw.kept == len(weight):

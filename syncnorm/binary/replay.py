@@ -15,14 +15,14 @@ PyTorch has no public functions for any of this, so this file rests on private o
 
 import inspect
 import itertools
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch.autograd.function import BackwardCFunction
+
+from syncnorm.tracing import constant_when_compiled, frames
 
 Draw = TypeVar("Draw")
 
@@ -59,13 +59,10 @@ class _Log(Generic[Draw]):
         return draws[position] if position < len(draws) else None
 
 
+@constant_when_compiled
 def new_site() -> int:
     """Numbers a call in a compiled graph, which also keeps two calls of one layer from being merged."""
     return next(_sites)
-
-
-# What `torch.compiler.assume_constant_result` sets, without its cost of importing the compiler.
-new_site._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def settle(draw: Draw, layer: int, site: int, needs_log: bool = False) -> Draw:
@@ -116,11 +113,9 @@ def _running_functions() -> Iterator[Any]:
     """The `ctx` of each `autograd.Function.forward` that we are inside."""
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return  # `Function.apply` turns forward gradients off, so this is the usual way out
-    frame: FrameType | None = sys._getframe()
-    while frame:
+    for frame in frames():
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
             first = frame.f_locals.get(code.co_varnames[0])
             if isinstance(first, BackwardCFunction):
                 yield first
-        frame = frame.f_back
