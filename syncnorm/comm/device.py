@@ -10,15 +10,9 @@ from torch import Tensor
 
 from syncnorm.comm import shutdown
 from syncnorm.comm.channel import HEADER, Channel, Stop
+from syncnorm.kernels.cuda.message import COMPLETED, CULPRIT, checker
 
 DeviceLink = Callable[[Tensor], object]  # adds in place, in the order of the current stream
-
-_HEALTHY, _CULPRIT, _COMPLETED = range(3)
-
-
-def _upload(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    staged = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    return staged.to(device, non_blocking=True, copy=True)
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
@@ -27,55 +21,47 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
 
 
 class DeviceChannel(Channel[DeviceLink]):
-    """Keeps its verdicts on the device and mirrors them in pinned memory.
+    """The device writes its verdicts to pinned memory.
 
-    The watchdog reads the mirror with no CUDA call, which another thread's graph capture would not survive.
+    The watchdog reads them with no CUDA call, which another thread's graph capture would not survive.
     """
 
     def __init__(self, key: str, members: tuple[int, ...], rank: int, device: torch.device) -> None:
         super().__init__(key, members, rank)
         self.device = device
-        self.stops: dict[int, Stop] = {}
+        self._stops: dict[int, Stop] = {}
         self._unfinished: deque[tuple[int, Stop]] = deque()
-        self._on_gpu = device.type == "cuda"
+        self.on_gpu = device.type == "cuda"
         self._stream: torch.cuda.Stream | None = None
-        start = (1, 0, 1)  # connecting counts as the first exchange
-        with torch.inference_mode(False):
-            self._state = _upload(start, torch.int64, device)
-            self._mirror = torch.tensor(start, device="cpu", pin_memory=self._on_gpu)
-            self._healthy = self._state.view(torch.bool)[_HEALTHY]
-            self._culprit, self._completed = self._state[_CULPRIT], self._state[_COMPLETED]
-            self._nan = torch.full((), torch.nan, dtype=torch.float64, device=device)
-        self._seen = self._mirror.numpy()
+        self._handle: int | None = None  # of that stream
+        self._failed = torch.zeros(1, dtype=torch.int64, device=device)
+        self._verdicts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=self.on_gpu)
+        self._seen = self._verdicts.numpy().data
 
     def follow_stream(self) -> None:
         """The buffers and verdicts serve all streams, so one that takes over waits for the one before."""
-        if not self._on_gpu:
+        if not self.on_gpu or torch._C._cuda_getCurrentRawStream(self.device.index) == self._handle:
             return
         current = torch.cuda.current_stream(self.device)
-        previous, self._stream = self._stream or current, current
+        previous, self._stream, self._handle = self._stream, current, current.cuda_stream
         # A capture cannot wait for work outside itself, and `torch.cuda.graph` has waited already.
-        if previous != current and _is_capturing(previous) == _is_capturing(current):
+        if previous is not None and _is_capturing(previous) == _is_capturing(current):
             current.wait_stream(previous)
 
-    def verify(self, stop: Stop, header: Tensor, expected: Tensor) -> None:
-        """Queues the check. The culprit stays at the first stop that fails it."""
-        self._culprit.masked_fill_(self._healthy, stop.serial)
-        self._healthy.logical_and_(header.eq(expected).all())
+    def checker(self, stop: Stop, message: Tensor) -> Callable[[int], None]:
+        self._stops[stop.serial] = stop
+        return checker(message, stop.header(), len(self.members), stop.serial, self._failed, self._verdicts)
 
-    def complete(self, stop: Stop, total: Tensor) -> None:
-        """From the first mismatch on, every total is NaN."""
-        torch.where(self._healthy, total, self._nan, out=total)
-        while self._unfinished and self._unfinished[0][0] <= self._seen[_COMPLETED]:
-            self._unfinished.popleft()
+    def expect(self, stop: Stop) -> int:
+        """The number that the device will report when it has finished this exchange, or 0 for none."""
         # A captured exchange runs whenever its graph does, so there is no moment to expect it by.
-        if not (self._on_gpu and torch.cuda.is_current_stream_capturing()):
-            self._completed.fill_(self.count)
-            self._unfinished.append((self.count, stop))
-        self.publish()
-
-    def publish(self) -> None:
-        self._mirror.copy_(self._state, non_blocking=True)
+        if self.on_gpu and torch.cuda.is_current_stream_capturing():
+            return 0
+        unfinished, completed = self._unfinished, self._seen[COMPLETED]
+        while unfinished and unfinished[0][0] <= completed:
+            unfinished.popleft()
+        unfinished.append((self.count, stop))
+        return self.count
 
     def close(self, reason: str) -> None:
         """Waits for the device's last verdict. If it is bad, the watchdog ends the job meanwhile."""
@@ -84,23 +70,24 @@ class DeviceChannel(Channel[DeviceLink]):
         super().close(reason)
 
     def progress(self) -> tuple[int, Stop | None]:
-        completed = self._seen[_COMPLETED]
+        completed = self._seen[COMPLETED]
         queued = (entry for entry in self._unfinished.copy() if entry[0] > completed)
         return next(queued, super().progress())
 
     def late_mismatch(self) -> Stop | None:
-        return None if self._seen[_HEALTHY] else self.stops[int(self._seen[_CULPRIT])]
+        return self._stops[serial] if (serial := self._seen[CULPRIT]) else None
 
 
 class DeviceMessage:
     def __init__(self, channel: DeviceChannel, stop: Stop) -> None:
         self._channel, self._stop = channel, stop
-        channel.stops[stop.serial] = stop
+        channel.follow_stream()
+        staged = torch.tensor(stop.header(), dtype=torch.float64, device="cpu", pin_memory=channel.on_gpu)
         with torch.inference_mode(False):
-            self._own_header = _upload(stop.header(), torch.float64, channel.device)
-            self._expected = _upload(stop.header(len(channel.members)), torch.float64, channel.device)
             self._buffer = torch.zeros(stop.length, dtype=torch.float64, device=channel.device)
-            self._header, self._values = self._buffer[:HEADER], self._buffer[HEADER:]
+            self._buffer[:HEADER].copy_(staged, non_blocking=True)
+            self._values = self._buffer[HEADER:]
+        self._check = channel.checker(stop, self._buffer)
         self.local = self.total = self._values.data_ptr()
 
     def open(self) -> Self:
@@ -111,13 +98,11 @@ class DeviceMessage:
         channel, stop = self._channel, self._stop
         length = channel.enter(stop)
         try:
-            self._header.copy_(self._own_header)
             if length != stop.length:
                 self._send_resized(length)
             if length <= stop.length:
                 channel.link(self._buffer)
-            channel.verify(stop, self._header, self._expected)
-            channel.complete(stop, self._values)
+            self._check(channel.expect(stop))
         finally:
             channel.waiting = None
 
@@ -135,6 +120,5 @@ class DeviceMessage:
         if length > self._stop.length:
             self._buffer.copy_(resized[: self._stop.length])
         else:
-            # Published now, because the full message hangs if the others are elsewhere.
-            self._channel.verify(self._stop, resized[:HEADER], self._expected)
-            self._channel.publish()
+            # Checked now, because the full message hangs if the others are elsewhere.
+            self._channel.checker(self._stop, resized)(0)

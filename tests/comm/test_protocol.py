@@ -13,6 +13,7 @@ from syncnorm.comm.channel import FIRST_GUESS, HEADER, PATIENCE, Channel, Stop
 from syncnorm.comm.device import DeviceChannel, DeviceMessage
 from syncnorm.comm.host import HostMessage, StagedMessage
 from tests.comm.threads import on_threads
+from tests.emulator import emulate_cuda
 
 CPU = torch.device("cpu")
 WIDTHS = st.lists(st.sampled_from([1, 5, 5, 129, 8200, 8201, 20000]), min_size=4, max_size=4)
@@ -130,34 +131,36 @@ def test_a_staged_message_waits_once_for_the_kernel_that_fills_it():
     assert waits == ["here"]
 
 
-def test_the_watchdog_sees_the_oldest_exchange_that_the_device_has_not_finished(monkeypatch):
+def test_the_watchdog_sees_the_oldest_exchange_that_the_device_has_not_finished():
     channel = DeviceChannel("key", (0,), 0, CPU)
     channel.connect(lambda: lambda tensor: None, "start")
     stops = [Stop(f"stop {serial}", HEADER + 1, serial) for serial in (1, 2, 3)]
-    first, *later = (DeviceMessage(channel, stop) for stop in stops)
-    first.allreduce()
-    assert channel.progress() == (2, None)
-    with monkeypatch.context() as stalled:
-        stalled.setattr(channel, "publish", lambda: None)
-        for message in later:
-            message.allreduce()
-    assert channel.progress() == (3, stops[1])
-    channel.publish()
-    assert channel.progress() == (4, None)
+    queue = []
+    for stop in stops:
+        message = DeviceMessage(channel, stop)
+        message._check = lambda count, message=message, check=message._check: queue.append((check, count))
+        message.allreduce()
+    for (check, count), progress in zip(queue, [(3, stops[1]), (4, stops[2]), (4, None)], strict=True):
+        with emulate_cuda():
+            check(count)
+        assert channel.progress() == progress
+    assert channel.late_mismatch() is None
 
 
 def test_a_stream_that_takes_over_waits_for_the_one_before_but_not_across_a_capture(monkeypatch):
     class Stream(str):
+        cuda_stream = property(str)
+
         def wait_stream(self, other):
             waits.append((self, other))
 
     waits, channel = [], DeviceChannel("key", (0,), 0, CPU)
     message = DeviceMessage(channel, Stop("here", HEADER + 1))
-    streams = map(Stream, ["main", "main", "side", "graph", "graph branch"])
-    monkeypatch.setattr(channel, "_on_gpu", True)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: next(streams))
+    monkeypatch.setattr(channel, "on_gpu", True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream(current))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: current, raising=False)
     monkeypatch.setattr("syncnorm.comm.device._is_capturing", lambda stream: "graph" in stream)
-    for _ in range(5):
+    for current in "main", "main", "side", "graph", "graph branch":  # noqa: B007 (read by the stand-ins)
         message.open()
     assert waits == [("side", "main"), ("graph branch", "graph")]
 

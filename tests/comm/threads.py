@@ -2,11 +2,13 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 
 from syncnorm.comm.job import Job
+from tests.emulator import emulate_cuda
 
 
 class Wire:
@@ -75,6 +77,6 @@ class Layers:
 def on_threads(size, widths, work, deferred=False):
     """Each rank's result, and the length of each allreduce."""
     wire = Wire(size)
-    with ThreadPoolExecutor(size) as pool:
+    with emulate_cuda() if deferred else nullcontext(), ThreadPoolExecutor(size) as pool:
         ranks = [Layers(ThreadJob(wire, rank, deferred), widths) for rank in range(size)]
         return list(pool.map(work, ranks)), wire.lengths

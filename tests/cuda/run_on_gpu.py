@@ -20,10 +20,10 @@ from syncnorm.kernels.cuda import runtime
 from tests.support.jobs import MPIEXEC, ROOT, run
 
 NEEDED = ["cupy", "expecttest", "hypothesis", "mpi4py", "onnx", "pytest_mpi", "pytest_timeout", "sklearn"]
-KERNEL_TESTS = ["tests/cuda", "tests/batchnorm", "tests/lrn", "tests/binary"]
+KERNEL_TESTS = ["cuda", "batchnorm", "lrn", "binary"]
 SANITIZED_TESTS = ["tests/cuda/test_geometry.py", "tests/lrn", "tests/binary/test_layers.py"]
 ALWAYS_RUN = ["test_on_gpu.py", "test_runtime.py", "test_comm_groups.py", "test_lrn_ranks.py"]
-CORES_PER_STEP = 4
+CORES_PER_STEP = 1.5
 
 
 def pytest_collection_modifyitems(config, items):
@@ -34,6 +34,12 @@ def pytest_collection_modifyitems(config, items):
         return item.path.name in ALWAYS_RUN or backend in map(chosen.get, ["backend", "cuda_backend"])
 
     items[:] = filter(wanted, items)
+
+
+def pytest_runtest_logreport(report):
+    """At once, so that a step that runs out of time still shows what failed in it."""
+    if report.failed:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
 
 
 def pytest_sessionfinish(session):
@@ -50,17 +56,18 @@ def plan_steps(backend, folder):
         "pytest",
         "-q",
         "-rs",
-        "-p",
-        "tests.cuda.run_on_gpu",
-        "-p",
-        "no:cacheprovider",
+        "--tb=short",
+        "--durations=5",
+        f"--backends={backend}",
     ]
-    pytest += [f"--backends={backend}"]
+    pytest += ["-p", "tests.cuda.run_on_gpu", "-p", "no:cacheprovider"]
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-    steps = {"kernels": ([*pytest, *KERNEL_TESTS], {})}
+    steps = {}
     for ranks in 4, 2, 1:
-        steps[f"ranks-{ranks}"] = [*MPIEXEC, "-n", ranks, *pytest, "-x", "--with-mpi", "tests/ranks"], {}
+        stop = ["-x"] * (ranks > 1)  # a rank that fails alone is out of step with the others
+        steps[f"ranks-{ranks}"] = [*MPIEXEC, "-n", ranks, *pytest, *stop, "--with-mpi", "tests/ranks"], {}
+    steps |= {name: ([*pytest, f"tests/{name}"], {}) for name in KERNEL_TESTS}
     for tool in "racecheck", "memcheck":
         command = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
         # Inside torch's cached blocks, an overrun would go unseen.
@@ -117,7 +124,7 @@ def main():
 
     folder.mkdir(parents=True, exist_ok=True)
     names = options.only or list(steps)
-    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // CORES_PER_STEP)) as pool:
+    with ThreadPoolExecutor(max(1, round(len(os.sched_getaffinity(0)) / CORES_PER_STEP))) as pool:
         results = list(pool.map(lambda name: run_step(name, steps[name], folder, deadline), names))
     summary = {
         "device": "emulator" if options.rehearse else torch.cuda.get_device_name(),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from syncnorm.kernels.cuda import batchnorm, geometry, runtime
+from syncnorm.kernels.cuda import batchnorm, geometry, message, runtime
 from tests.cuda.nvrtc import ARCHITECTURES, compile_cubin, disassemble
 
 FLOAT64 = r"\bD(ADD|MUL|FMA|SETP)\b|\.F64\b"
@@ -33,7 +33,8 @@ def test_compiles(dtype, layout, sums, architecture):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_mask_kernel_compiles(architecture):
+def test_the_small_kernels_compile(architecture):
+    assert disassemble(message.source(), architecture)["check_message"].stack == 0
     assert disassemble(batchnorm.mask_source(), architecture)["pack_mask"].stack == 0
 
 

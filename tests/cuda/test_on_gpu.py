@@ -117,3 +117,9 @@ def test_mpi_adds_and_refuses_capture():
     in_a_world_of_one(
         "mpi", "pytest.raises(syncnorm.comm.JobError, check_replays, contiguous).match('capture')"
     )
+
+
+def test_two_ranks_on_nccl_are_right_and_end_when_they_diverge(tmp_path):
+    done = run_job(2, "-m", "tests.cuda.nccl_ranks", env={"STORE": str(tmp_path / "store")})
+    assert done.stdout.count("RIGHT") == done.stdout.count("ALL NAN True") == 2, done.stdout
+    assert done.returncode and "rank 1: the forward of layer 'right'" in done.stdout, done.stdout

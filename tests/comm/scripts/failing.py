@@ -75,11 +75,14 @@ def diverge():
 
 def diverge_unseen():
     """As on NCCL, where the host does not wait for the verdict."""
+    from tests.emulator import emulate_cuda
+
     TorchJob.adds_on = lambda self, device: True
     syncnorm.init("cpu", transport="torch")
     model = syncnorm.convert(nn.ModuleDict({"left": nn.BatchNorm1d(4), "right": nn.BatchNorm1d(4)}))
-    train(model["left"], 2)
-    result = model["right" if RANK else "left"](torch.randn(3, 4))
+    with emulate_cuda():
+        train(model["left"], 2)
+        result = model["right" if RANK else "left"](torch.randn(3, 4))
     say(f"ALL NAN {bool(result.isnan().all())} BUFFERS {bool(model['left'].running_mean.isfinite().all())}")
     mark()
     dist.destroy_process_group()

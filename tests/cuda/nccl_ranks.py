@@ -1,0 +1,41 @@
+"""A rank of a job on real NCCL, even where the ranks share one card: python -m tests.cuda.nccl_ranks"""
+
+import os
+
+import torch
+import torch.distributed as dist
+from mpi4py import MPI
+
+import syncnorm
+from tests.cuda.test_on_gpu import check_replays
+from tests.support.reference import channels_last, check, contiguous, draw, make_layer
+
+
+def start():
+    comm = MPI.COMM_WORLD
+    # NCCL refuses two ranks on one card unless it takes them for two hosts. They then talk on loopback.
+    os.environ.update(NCCL_HOSTID=f"rank-{comm.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    store = dist.FileStore(os.environ["STORE"], comm.size)
+    dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=comm.rank, world_size=comm.size)
+    return syncnorm.init(transport="torch", timeout=60)
+
+
+def main():
+    world = start()
+    torch.manual_seed(0)
+    for dtype, arrange in (torch.float32, contiguous), (torch.bfloat16, channels_last):
+        for batches, channels in ((2, 3), 16), ((0, 2), 2100):
+            shards = draw([(batch, channels, 7, 7) for batch in batches], dtype, residual=True)
+            check(make_layer(channels, activation="relu"), shards, world.device, world.rank, arrange=arrange)
+    check_replays(contiguous)
+    print("RIGHT", flush=True)
+
+    model = syncnorm.convert(
+        torch.nn.ModuleDict({side: torch.nn.BatchNorm1d(4) for side in ("left", "right")})
+    )
+    y = model.to(world.device)["right" if world.rank else "left"](torch.randn(3, 4, device=world.device))
+    print(f"ALL NAN {bool(y.isnan().all())}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
