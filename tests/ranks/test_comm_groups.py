@@ -1,11 +1,15 @@
 """Groups and exchanges on real ranks, on both transports."""
 
+import time
+
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 import syncnorm
 from syncnorm import comm
+from syncnorm.comm import discovery, mpi, shared
 
 pytestmark = pytest.mark.mpi
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -93,6 +97,41 @@ def test_an_exchange_never_meets_the_scripts_own_collectives(world):
             pending = MPI.COMM_WORLD.Ibarrier().Wait, dist.barrier(async_op=True).wait
         for wait in pending:
             wait()
+
+
+def test_a_waiting_rank_keeps_the_scripts_own_messages_moving(world):
+    """The receiver cannot come to the exchange until the sender, who is in it, has done its part."""
+    from mpi4py import MPI
+
+    group, strided = comm.connect("mpi"), MPI.DOUBLE.Create_vector(2**20, 1, 2).Commit()
+    members(group, world)
+    if world.rank == 0:
+        ones = np.ones(2**21)
+        sends = [MPI.COMM_WORLD.Isend((ones, 1, strided), rank) for rank in range(1, world.size)]
+    else:
+        time.sleep(0.1)
+        MPI.COMM_WORLD.Recv(received := np.zeros(2**20), 0)
+        assert received.all()
+    assert members(group, world) == list(range(world.size))
+    if world.rank == 0:
+        MPI.Request.Waitall(sends)
+    strided.Free()
+
+
+@pytest.mark.parametrize("trouble", [None, "no folder", "a private folder"])
+def test_ranks_share_memory_only_if_all_can_and_leave_no_file(world, trouble, monkeypatch, tmp_path):
+    def missing(*arguments):
+        raise FileNotFoundError
+
+    monkeypatch.setattr(mpi, "MOST_SHARING", 16)
+    monkeypatch.setattr(shared, "FOLDER", tmp_path / "absent" if trouble == "no folder" else tmp_path)
+    if trouble == "a private folder" and world.rank == world.size - 1:
+        monkeypatch.setattr(shared, "open", missing, raising=False)
+    link = discovery.mpi_job().host_link("1234", tuple(range(world.size)))
+    assert (link.shared is not None) == (trouble is None and world.size > 1)
+    link.bind(np.arange(5.0), total := np.empty(5))()
+    assert total.tolist() == [world.size * value for value in range(5)]
+    assert not list(tmp_path.iterdir())
 
 
 @needs_gpu

@@ -202,6 +202,17 @@ def fence(_: Any) -> Any:
 
 
 @intrinsic
+def poll(_: Any, address: Any) -> Any:
+    """The int64 at `address`, read anew each time. What was written before it can then be read too."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        word = args[0].type
+        return builder.load_atomic(builder.inttoptr(args[0], word.as_pointer()), "acquire", 8, typ=word)
+
+    return types.int64(types.int64), lower
+
+
+@intrinsic
 def prefetch(_: Any, source: Any, index: Any) -> Any:
     """Starts fetching `source[index]`, which need not exist."""
 
