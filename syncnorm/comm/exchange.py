@@ -38,7 +38,7 @@ class GroupExchange:
     def __init__(self, group: RankGroup, stop: Stop) -> None:
         self._group, self._stop = group, stop
         self._host: HostMessage | None = None
-        self._staged: dict[torch.cuda.Stream, StagedMessage] = {}
+        self._staged: dict[tuple[int, int], StagedMessage] = {}  # by device and stream
         self._device: dict[torch.device, DeviceMessage] = {}
 
     def open(self, device: torch.device) -> HostMessage | DeviceMessage:
@@ -46,6 +46,10 @@ class GroupExchange:
             return self._host
         if message := self._device.get(device):
             return message.open()
+        if self._staged and device != _CPU and not torch.cuda.is_current_stream_capturing():
+            index = device.index
+            if staged := self._staged.get((index, torch._C._cuda_getCurrentRawStream(index))):
+                return staged
         job, members, place = self._group.job, self._group.members, self._stop.place
         on_device = job.adds_on(device)
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -57,9 +61,10 @@ class GroupExchange:
             self._host = self._host or HostMessage(job.host_channel(members, place), self._stop)
             return self._host
         stream = torch.cuda.current_stream(device)
-        if stream not in self._staged:
-            self._staged[stream] = StagedMessage(job.host_channel(members, place), self._stop, stream)
-        return self._staged[stream]
+        key = stream.device.index, stream.cuda_stream
+        if key not in self._staged:
+            self._staged[key] = StagedMessage(job.host_channel(members, place), self._stop, stream)
+        return self._staged[key]
 
     def sum(self, values: Tensor) -> Tensor:
         width = self._stop.length - HEADER
