@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function")
@@ -58,12 +57,6 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes
 
 
-def saved_tensor_hook() -> object:
-    """Another object inside each non-reentrant checkpoint."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks and hooks[0]
-
-
 def keep_operator_order() -> None:
     """Stops Inductor from ordering operators by their tensors' sizes, which may differ between ranks.
 
@@ -83,22 +76,6 @@ def constant_when_compiled(function: Function) -> Function:
 def in_backward() -> bool:
     """A forward that runs now is activation checkpointing's second run of it."""
     return torch._C._current_graph_task_id() != -1
-
-
-def next_node_number() -> int:
-    return torch.autograd._get_sequence_nr()
-
-
-def running_node_number() -> int:
-    """What `next_node_number` was when forward made the node that backward is in, or -1."""
-    node: Any = torch._C._current_autograd_node()
-    # A reentrant checkpoint makes nodes during backward, perhaps on another thread with numbers of its
-    # own. Only the outermost checkpoint's node was made by the original forward.
-    for frame in frames():
-        if frame.f_code.co_name == "backward" and frame.f_code.co_argcount:
-            context = frame.f_locals.get(frame.f_code.co_varnames[0])
-            node = context if isinstance(context, BackwardCFunction) else node
-    return -1 if node is None else node._sequence_nr()
 
 
 def frames() -> Iterator[FrameType]:

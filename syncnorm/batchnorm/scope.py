@@ -1,32 +1,30 @@
-"""`local()`, and how a checkpointed forward remembers having been inside it."""
+"""`local()`, and how a checkpointed forward remembers having been inside it.
 
-import sys
+A recomputation enters again the blocks that lie inside its region. Whether the region itself began
+inside a block is noted on it. Any block around the backward has no say.
+"""
+
 import threading
-from collections import deque
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-
-from syncnorm import tracing
+from syncnorm import checkpointing
 
 
-@dataclass
-class Span:
-    """One `local()` block, as the numbers of the autograd nodes made in it."""
-
-    in_backward: bool
-    hook: object  # the saved-tensor hook at its start
-    start: int
-    stop: int = sys.maxsize
+class _Block(NamedTuple):
+    run: object  # the forward or recomputation that entered it
 
 
 class _Current(threading.local):
-    span: Span | None = None
+    block: _Block | None = None
 
 
 current = _Current()
+
+# The layers that have made a local call which may be recomputed. No other need look for notes.
+_checkpointed: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 @contextmanager
@@ -36,25 +34,40 @@ def local() -> Iterator[None]:
     Nothing is communicated, in the block or in its backward, so one rank may run it by itself. Running
     statistics are updated from this rank's batch, and then differ between ranks.
     """
-    enclosing = current.span
-    span = current.span = Span(tracing.in_backward(), tracing.saved_tensor_hook(), tracing.next_node_number())
+    enclosing, position = current.block, checkpointing.locate()
+    _note(position)
+    current.block = _Block(position.run)
     try:
         yield
     finally:
-        span.stop, span.hook = tracing.next_node_number(), None
-        current.span = enclosing
+        current.block = enclosing
 
 
-def is_local(visited: deque[Span], recomputing: bool) -> bool:
-    """Whether a layer's call is local. `visited` is the layer's record of the blocks it has run in."""
-    span = current.span
-    if recomputing and not (span is not None and span.in_backward):
-        # Backward may run outside the block, or inside another: repeat what the first run did.
-        node = tracing.running_node_number() if visited else -1
-        return any(earlier.start <= node < earlier.stop for earlier in visited)
-    if span is not None and not recomputing and not (visited and visited[-1] is span):
-        # Only a checkpoint begun inside the block is replayed without entering the block again.
-        maybe_checkpointed = tracing.saved_tensor_hook() is not span.hook or not torch.is_grad_enabled()
-        if maybe_checkpointed:
-            visited.append(span)
-    return span is not None
+def is_local(site: object) -> bool:
+    """Whether this call of a layer uses this rank's batch alone."""
+    if current.block is None and site not in _checkpointed:
+        return False
+    position = checkpointing.locate()
+    if _note(position):
+        if position.recording or checkpointing.in_function():
+            _checkpointed.add(site)
+        return True
+    if position.is_opaque() and site in _checkpointed:
+        raise RuntimeError(
+            "batch norm is being recomputed in backward, and cannot tell whether its first run was inside "
+            "syncnorm.local(). Use torch.utils.checkpoint without compiled autograd, or enter local() "
+            "inside the checkpointed function"
+        )
+    return False
+
+
+def _note(position: checkpointing.Position) -> bool:
+    """Whether calls are local here. Notes that on the regions that have no note yet.
+
+    Every block does this before it starts, so such a region has been in this state since it began.
+    """
+    block = current.block
+    alone = (block is not None and block.run == position.run) or bool(position.recall("local"))
+    for notes in position.recording:
+        notes.setdefault("local", alone)
+    return alone

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import weakref
-from collections import deque
 from typing import Any
 
 import torch
@@ -11,8 +10,6 @@ from torch import Tensor, nn
 
 from syncnorm import comm, tracing
 from syncnorm.batchnorm import naming, scope
-
-_MOST_LOCAL_BLOCKS = 1024
 
 _numbers = itertools.count()
 _by_number: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
@@ -35,7 +32,6 @@ class Site:
         self.collected: list[Tensor] | None = None
         self.idle = False  # this rank has run out of batches, and adds nothing to the statistics
         self._layer = None if layer is None else weakref.ref(layer)
-        self._visited: deque[scope.Span] = deque(maxlen=_MOST_LOCAL_BLOCKS)
         self._exchanges: dict[tuple[Any, str, int], comm.Exchange] = {}
         _by_number[self.number] = self
 
@@ -56,7 +52,7 @@ class Site:
 
     def group(self, recomputing: bool) -> "comm.Group | None":
         """The ranks that share this call's statistics, or None for this rank alone."""
-        if (recomputing or scope.current.span is not None) and scope.is_local(self._visited, recomputing):
+        if (recomputing or scope.current.block is not None) and scope.is_local(self):
             return None
         if isinstance(self.process_group, LostGroup):
             raise RuntimeError(
