@@ -1,8 +1,5 @@
 """From real weights to the mix of real and binary filters, with a straight-through gradient."""
 
-import math
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -29,26 +26,31 @@ def mixed_weight(weight: Tensor, state: Tensor, training: bool) -> Tensor:
         return _operator(real, state, training, 0, weight.dtype) + (weight - real)
     if not is_plain(weight) or dispatch_modes():
         return _operator(weight, state, training, 0, None)
-    draw = next_draw(state, len(weight), training)
-    if draw.kept == len(weight):
+    filters = weight.shape[0]
+    draw = next_draw(state, filters, training)
+    if draw.kept == filters:
         return weight
-    if weight.requires_grad and torch.is_grad_enabled():
-        return _StraightThrough.apply(weight, draw)
-    return quantize(weight, draw, _result_dtype(weight))
+    return quantize(weight, draw, _result_dtype(weight), weight.requires_grad and torch.is_grad_enabled())
 
 
-def quantize(weight: Tensor, draw: Draw, dtype: torch.dtype) -> Tensor:
+def quantize(weight: Tensor, draw: Draw, dtype: torch.dtype, straight_through: bool = False) -> Tensor:
     if weight.dtype not in _DTYPES:
         raise TypeError(
             f"binary layers take float16, bfloat16, float32 or float64 weights, not {weight.dtype}"
         )
     weight = _by_filter(weight).resolve_neg()
-    result = torch.empty_like(weight, dtype=dtype)
-    if not weight.numel():
-        return result
-    if weight.untyped_storage().nbytes() < (weight.storage_offset() + weight.numel()) * weight.itemsize:
+    elements, device = weight.numel(), weight.device
+    if (
+        elements
+        and weight.untyped_storage().nbytes() < (weight.storage_offset() + elements) * weight.itemsize
+    ):
         raise RuntimeError("the weight's memory has been freed; gather sharded parameters before using them")
-    filters, size, device = weight.shape[0], math.prod(weight.shape[1:]), weight.device
+    # A cast hands its gradient back without calling Python. The kernel then replaces its values.
+    result = weight.to(dtype, copy=True) if straight_through else torch.empty_like(weight, dtype=dtype)
+    if not elements:
+        return result
+    filters = weight.shape[0]
+    size = elements // filters
     key = ("binary", weight.dtype, dtype, filters, size, device)
     plan = kernels.plans.get(key) or kernels.remember(key, kernels.load("binary", device).Kernels(*key[1:]))
     keys = weight.new_empty(2 * filters, dtype=torch.int64) if 0 < draw.kept < filters else None
@@ -83,17 +85,7 @@ def _result_dtype(weight: Tensor) -> torch.dtype:
     return weight.dtype
 
 
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, draw: Draw) -> Tensor:
-        return quantize(weight, draw, _result_dtype(weight))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return gradient, None
-
-
-# The same for tracers. It hides its write to `state`, because checkpointing refuses a declared one.
+# For tracers. It hides its write to `state`, because checkpointing refuses a declared one.
 @torch.library.custom_op("syncnorm::binary_weight", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _operator(weight: Tensor, state: Tensor, training: bool, site: int, dtype: torch.dtype | None) -> Tensor:
     return quantize(weight, next_draw(state, len(weight), training, site), dtype or weight.dtype)

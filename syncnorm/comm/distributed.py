@@ -23,6 +23,7 @@ from syncnorm.comm.device import DeviceLink
 from syncnorm.comm.environment import claim_rank, detect_launch
 from syncnorm.comm.errors import UNEVEN_BATCHES, JobError, name_ranks
 from syncnorm.comm.job import Job
+from syncnorm.comm.nccl import NcclLink
 from syncnorm.comm.status import State, Status
 
 _generations = itertools.count()
@@ -75,23 +76,15 @@ class TorchJob(Job):
     def adds_on(self, device: torch.device) -> bool:
         return self._nccl and device.type == "cuda"
 
-    def _backend(self, key: str, members: tuple[int, ...], nccl: bool) -> Callable[[torch.Tensor], None]:
-        place = self._store(key), members.index(self.rank), len(members)
-        if nccl:
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = watchdog.patience()
-            options.global_ranks_in_group = list(members)
-            self._backends[key] = dist.ProcessGroupNCCL(*place, options)
-        else:
-            self._backends[key] = dist.ProcessGroupGloo(*place, watchdog.patience())
+    def _place(self, key: str, members: tuple[int, ...]) -> tuple[dist.Store, int, int]:
+        return self._store(key), members.index(self.rank), len(members)
 
-        in_order: Any = dist.AllreduceOptions()
-        in_order.asyncOp = False  # NCCL then runs on the current stream, and may leave nothing to wait for
+    def _on_gloo(self, key: str, members: tuple[int, ...]) -> Callable[[torch.Tensor], None]:
+        self._backends[key] = dist.ProcessGroupGloo(*self._place(key, members), watchdog.patience())
 
         def add(tensor: torch.Tensor) -> None:
             try:
-                if (work := self._backends[key].allreduce([tensor], in_order)) is not None:
-                    work.wait()
+                self._backends[key].allreduce([tensor]).wait()
             except RuntimeError as error:
                 raise JobError(self._explain_loss(key, members)) from error
 
@@ -106,10 +99,11 @@ class TorchJob(Job):
         )
 
     def host_link(self, key: str, members: tuple[int, ...]) -> "GlooLink":
-        return GlooLink(self._backend(key, members, nccl=False))
+        return GlooLink(self._on_gloo(key, members))
 
-    def device_link(self, key: str, members: tuple[int, ...]) -> DeviceLink:
-        return self._backend(key, members, self._nccl)
+    def device_link(self, key: str, members: tuple[int, ...], device: torch.device) -> DeviceLink:
+        self._backends[key] = NcclLink(*self._place(key, members), device)
+        return self._backends[key].allreduce
 
     def node(self) -> tuple[int, ...]:
         self._node = self._node or find_node(self._store("node"), self.rank, len(self.ranks))
@@ -129,9 +123,7 @@ class TorchJob(Job):
     def leave(self) -> None:
         self._finalizer.detach()
         self._close_channels()
-        # Tearing NCCL down waits for every CUDA graph that uses it, and the process is ending anyway.
-        if not self._nccl:
-            self._backends.clear()
+        self._backends.clear()
 
     def close(self) -> None:
         """Lets go of the store and the sockets, so that torch.distributed can be started again."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from syncnorm.comm import shutdown
 from syncnorm.comm.channel import HEADER, Channel, Stop
 from syncnorm.comm.errors import DivergenceError, explain_divergence
+from syncnorm.kernels.cuda import runtime
 
 _PLACE_BYTES = 240
 _read_header = struct.Struct(f"{HEADER * 8}sd").unpack_from
@@ -38,12 +39,14 @@ class HostMessage:
         self._received = self._total.data
         self._expected = np.array(stop.header(len(channel.members))).tobytes()
         self._add = channel.link.bind(self._local, self._total)
+        self._wait_for_device: Callable[[], None] | None = None
 
     def allreduce(self) -> float:
         channel, stop = self._channel, self._stop
         length = channel.enter(stop)
         try:
-            self._before_sending()
+            if self._wait_for_device:
+                self._wait_for_device()
             if length == stop.length or self._send_resized(length):
                 self._add()
             header, first = _read_header(self._received)
@@ -63,9 +66,6 @@ class HostMessage:
         self.local_values.copy_(values)
         self.allreduce()
         return self.total_values.clone()
-
-    def _before_sending(self) -> None:
-        pass
 
     def _send_resized(self, length: int) -> bool:
         """Sends `length` doubles, as all ranks do. True if the whole message must still follow."""
@@ -99,15 +99,14 @@ class StagedMessage(HostMessage):
 
     def __init__(self, channel: Channel[HostLink], stop: Stop, stream: torch.cuda.Stream) -> None:
         super().__init__(channel, stop, pinned=stream.device.type == "cuda")
-        self._stream, self._pinned_total = stream, self.total_values
+        self._wait_for_device, self._pinned_total = stream.synchronize, self.total_values
         with torch.inference_mode(False):
-            self.total_values = torch.empty_like(self._pinned_total, device=stream.device)
+            # This copy also tells torch not to reuse the pinned memory until the stream is done with it.
+            self.total_values = self._pinned_total.to(stream.device, non_blocking=True, copy=True)
         self.total = self.total_values.data_ptr()
-
-    def _before_sending(self) -> None:
-        self._stream.synchronize()
+        self._upload = runtime.uploader(self.total_values, self._pinned_total, stream.cuda_stream)
 
     def allreduce(self) -> float:
-        first = super().allreduce()
-        self.total_values.copy_(self._pinned_total, non_blocking=True)
+        first = HostMessage.allreduce(self)
+        self._upload()
         return first

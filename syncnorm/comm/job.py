@@ -45,7 +45,7 @@ class Job(ABC):
         key = _key("device", members)
         if key not in self.channels:
             self.channels[key] = DeviceChannel(key, members, self.rank, device)
-            self.channels[key].connect(lambda: self.device_link(key, members), place)
+            self.channels[key].connect(lambda: self.device_link(key, members, device), place)
         channel = self.channels[key].usable()
         assert isinstance(channel, DeviceChannel)
         if channel.device != device:
@@ -63,7 +63,7 @@ class Job(ABC):
         """Whether sums stay on `device`, as opposed to passing through the host."""
         return False
 
-    def device_link(self, key: str, members: tuple[int, ...]) -> DeviceLink:
+    def device_link(self, key: str, members: tuple[int, ...], device: torch.device) -> DeviceLink:
         raise NotImplementedError
 
     @abstractmethod

@@ -1,6 +1,8 @@
 """A kernel's arguments, declared once and packed the same way for every backend."""
 
 import struct
+from collections import namedtuple
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +12,12 @@ class Record:
 
     def __init__(self, name: str, integers: str, reals: str = "") -> None:
         whole, real = integers.split(), reals.split()
-        self.pack = struct.Struct(f"{len(whole)}q{len(real)}d").pack
+        self._struct = struct.Struct(f"{len(whole)}q{len(real)}d")
+        self._fields: Any = namedtuple(name, whole + real)  # type: ignore[misc]
+        self.pack = self._struct.pack
         self.dtype = np.dtype([(field, "i8") for field in whole] + [(field, "f8") for field in real])
         members = [f"long long {field};" for field in whole] + [f"double {field};" for field in real]
         self.declaration = f"struct {name} {{ {' '.join(members)} }};"
+
+    def unpack(self, packed: bytes) -> Any:
+        return self._fields._make(self._struct.unpack(packed))

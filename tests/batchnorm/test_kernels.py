@@ -186,9 +186,7 @@ def test_int8_inference_rounds_half_to_even_and_clamps(device, arrange, activati
     # Halves and quarters are exact in float32, so ties are common and the reference has no slack.
     layer.weight.data, layer.bias.data = torch.randint(-8, 9, (19,)) / 2, torch.randint(-40, 40, (19,)) / 2
     layer.running_mean, layer.running_var = torch.randint(-9, 9, (19,)).float(), torch.full((19,), 4.0)
-    exact = torch.nn.functional.batch_norm(
-        x.float(), layer.running_mean, layer.running_var, *layer.parameters(), eps=0
-    )
+    exact = ((x.movedim(1, -1) - layer.running_mean) / 2 * layer.weight + layer.bias).movedim(-1, 1)
     expected = exact.clamp(0 if activation else -128, 127).round().to(torch.int8)
     assert torch.equal(layer.to(device)(arrange(x.to(device))).cpu(), expected)
 

@@ -44,7 +44,7 @@ class ThreadJob(Job):
     def adds_on(self, device):
         return self._deferred
 
-    def device_link(self, key, members):
+    def device_link(self, key, members, device):
         return lambda tensor: self._wire.allreduce(self.rank, tensor.numpy(), tensor.numpy())
 
     def node(self):

@@ -130,7 +130,7 @@ def main():
         "device": "emulator" if options.rehearse else torch.cuda.get_device_name(),
         "devices": torch.cuda.device_count(),
         "torch": torch.__version__,
-        "cupy": runtime._cupy().__version__,
+        "cupy": runtime.load_cupy().__version__,
         "steps": dict(zip(names, results, strict=True)),
     }
     (folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")

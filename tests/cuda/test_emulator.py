@@ -1,5 +1,7 @@
 """The emulator must catch what it claims to, or the tests that rest on it prove nothing."""
 
+import struct
+
 import pytest
 import torch
 
@@ -39,10 +41,12 @@ CODE = runtime.source("") + "".join(
 )
 
 
-def run(name, data=None, *extra, blocks=1, order=None, checked=False):
+def run(name, data=None, extra=b"", blocks=1, order=None, checked=False):
     data = torch.arange(64.0) if data is None else data
     with emulate_cuda(order, checked=checked):
-        runtime.Kernel(CODE, name, data.device)((blocks,), (64,), data.data_ptr(), *extra, shared=256)
+        runtime.launcher(CODE, name, data.device, (blocks,), (64,), extra, 256)(
+            struct.pack("q", data.data_ptr())
+        )
     return data
 
 
@@ -103,7 +107,7 @@ def test_the_checker_finds_overruns_and_races(name, size, blocks, fault):
 
 
 def test_arguments_must_match_the_signature():
-    with pytest.raises(KernelFault, match=r"takes \['i8'\], but was given \['i8', 'f8'\]"):
-        run("race", None, 1.0)
+    with pytest.raises(KernelFault, match="takes 8 bytes, but was given 16"):
+        run("race", None, bytes(8))
     with pytest.raises(KernelFault, match="invalid grid"):
         run("race", blocks=0)

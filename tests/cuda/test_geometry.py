@@ -35,7 +35,7 @@ CHOICES = {
     "planes end in a packet": (H100, lambda w: [(2, 4, 9), (3, 3, 9)], lambda p: p.layout.any_size),
     "rows end in a packet": (H100, lambda w: [(8, 3, 1), (9, 3, 1)], lambda p: p.layout.any_size),
     "rows joined": (H100, lambda w: [(40, 16, 1), (40, 15, 1)], lambda p: walk(p)["pitch"] > 16),
-    "strips": (H100, lambda w: [(20, 16 * w, 1), (20, 16 * w + 8, 1)], lambda p: p.grid[0]),
+    "strips": (H100, lambda w: [(20, 8 * w, 1), (20, 8 * w + 8, 1)], lambda p: p.grid[0]),
     "a channel in two strips": (
         H100,
         lambda w: [(24, 2 * w - 1, 1), (24, 2 * w + 1, 1)],
@@ -45,8 +45,8 @@ CHOICES = {
     "team by channels": (1, lambda w: [(2, 3, 512 * w), (2, 4, 512 * w)], lambda p: p.block),
     "a second group": (H100, lambda w: [(8, 32, 9), (8, 33, 9)], lambda p: p.grid[0]),
     "split planes": (H100, lambda w: [(1, 2, 4096 * w), (1, 2, 4096 * w + 8)], lambda p: p.grid[1]),
-    "split rows": (H100, lambda w: [(256, 16 * w, 1), (257, 16 * w, 1)], lambda p: p.grid[1]),
-    "a second run": (1, lambda w: [(512, 48 * w, 1), (513, 48 * w, 1)], lambda p: walk(p)["rounds"] > 8),
+    "split rows": (H100, lambda w: [(512, 8 * w, 1), (513, 8 * w, 1)], lambda p: p.grid[1]),
+    "a second run": (1, lambda w: [(1024, 24 * w, 1), (1025, 24 * w, 1)], lambda p: walk(p)["rounds"] > 8),
     "two levels of planes": (
         H100,
         lambda w: [(32, 1, 1024 * w), (32, 1, 1024 * w + 1)],

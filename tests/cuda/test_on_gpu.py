@@ -1,6 +1,7 @@
 """What only a real GPU can show: streams, devices, graphs and the transports' device paths."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -71,6 +72,15 @@ def test_streams_at_once_do_not_share_tickets(arrange):
         assert_identical(results, expected)
 
 
+def test_threads_that_never_called_cuda_share_a_stream():
+    layer, twin, x, dy = setting(contiguous)
+    layers = [copy.deepcopy(layer) for _ in range(4)]
+    expected = [step(twin, x, dy) for _ in range(50)]
+    with ThreadPoolExecutor(len(layers)) as pool:
+        for results in pool.map(lambda own: [step(own, x, dy) for _ in expected], layers):
+            assert_identical(results, expected)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_device_that_is_not_the_current_one():
     for device in "cuda:0", "cuda:1":
@@ -88,6 +98,7 @@ def check_replays(arrange):
         x.normal_(3, 2)
         graph.replay()
         assert_identical(captured, step(twin, x, dy))
+    return graph
 
 
 @both_layouts
@@ -109,8 +120,15 @@ def in_a_world_of_one(transport, statements):
     assert done.returncode == 0, done.stdout
 
 
-def test_nccl_adds_and_can_be_captured():
-    in_a_world_of_one("torch", "assert 'nccl' in torch.distributed.get_backend(); check_replays(contiguous)")
+def test_nccl_adds_and_can_be_captured_by_a_graph_that_lives_until_exit():
+    in_a_world_of_one(
+        "torch", "assert 'nccl' in torch.distributed.get_backend(); kept = check_replays(contiguous)"
+    )
+
+
+def test_nccl_starts_again_after_its_process_group_has_ended():
+    again = "torch.distributed.destroy_process_group(); syncnorm.init(); check_replays(contiguous)"
+    in_a_world_of_one("torch", again)
 
 
 def test_mpi_adds_and_refuses_capture():

@@ -1,10 +1,10 @@
 """The launch code, against the emulator's stand-ins and as much of real CuPy as works without a driver."""
 
 import ctypes
+import struct
 import sys
-from types import SimpleNamespace
+from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 
@@ -15,17 +15,19 @@ from tests.support.jobs import run
 
 CPU = torch.device("cpu")
 CODE = runtime.source("") + (
-    'extern "C" __global__ void report(i64* out, unsigned* tickets) {'
-    "  if (is_last_block(tickets, gridDim.x) && threadIdx.x == 0) out[0] += 1, out[1] = i64(tickets); }"
+    'extern "C" __global__ void count_last(i64* scratch) {'
+    f"  unsigned* tickets = reinterpret_cast<unsigned*>(scratch) - {runtime.TICKETS};"
+    "  if (is_last_block(tickets, gridDim.x) && threadIdx.x == 0) ++*scratch; }"
 )
 
 
-def launch():
-    """The address of the tickets, after checking that exactly one block came last."""
-    out = torch.zeros(2, dtype=torch.int64)
-    runtime.Kernel(CODE, "report", CPU, ticketed=True)((5,), (32,), out.data_ptr())
-    assert out[0] == 1
-    return out[1].item()
+def launch(size=1):
+    """The scratch memory, after checking that exactly one block came last."""
+    scratch = runtime.scratch(CPU, size)
+    count = scratch[:1].view(torch.int64).zero_()
+    runtime.launcher(CODE, "count_last", CPU, (5,), (32,))(struct.pack("q", scratch.data_ptr()))
+    assert count == 1 and len(scratch) >= size
+    return scratch
 
 
 def test_each_direction_is_two_launches_and_eval_is_one():
@@ -55,26 +57,30 @@ def test_the_tensors_device_is_current_only_during_the_launch():
     assert [launch.device for launch in gpu.launches] == [CPU.index] and gpu.index == 3
 
 
-def test_tickets_are_kept_per_stream_and_left_at_zero():
-    with emulate_cuda() as gpu:
-        first, again = launch(), launch()
+def test_scratch_is_kept_per_thread_and_stream_with_its_tickets_at_zero():
+    with emulate_cuda() as gpu, ThreadPoolExecutor(1) as other_thread:
+        first = launch()
+        assert launch() is first
+        assert other_thread.submit(launch).result() is not first
+        assert launch(runtime.KEPT_SCRATCH + 1) is not first
         gpu.stream = 0x90
-        assert first == again != launch()
-    assert not any(ctypes.string_at(first, 4 * runtime.TICKETS))
+        assert launch() is launch() is not first
+    assert not any(ctypes.string_at(first.data_ptr() - 4 * runtime.TICKETS, 4 * runtime.TICKETS))
 
 
-def test_a_captured_launch_has_tickets_of_its_own():
-    with emulate_cuda(checked=True) as gpu:
+def test_a_captured_launch_has_scratch_of_its_own():
+    with emulate_cuda() as gpu:
+        gpu.stream = 0x90
         eager = launch()
         gpu.capturing = True
-        assert len({eager, launch(), launch()}) == 3
+        assert eager is not launch() is not launch()
 
 
 def test_missing_cupy_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     with pytest.raises(ModuleNotFoundError, match=r"syncnorm\[cuda12\]"):
-        runtime._cupy.__wrapped__()
+        runtime.load_cupy.__wrapped__()
 
 
 def test_cupy_loads_under_a_home_that_cannot_be_written(tmp_path, monkeypatch):
@@ -83,30 +89,13 @@ def test_cupy_loads_under_a_home_that_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "home").touch()  # a file, which stops root as well
     script = """if True:
         import os, torch, syncnorm.kernels.cuda.runtime
-        syncnorm.kernels.cuda.runtime._cupy()
+        syncnorm.kernels.cuda.runtime.load_cupy()
         assert os.environ["CUPY_CACHE_IN_MEMORY"] == "1"
         if torch.cuda.is_available():
             syncnorm.SyncBatchNorm(4).cuda()(torch.randn(2, 4, 8).cuda()).cpu()
     """
     done = run([sys.executable, "-c", script], env={"HOME": str(tmp_path / "home")})
     assert done.returncode == 0, done.stdout
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="would launch a null function")
-def test_real_cupy_takes_the_arguments_that_the_stand_in_does():
-    cupy = pytest.importorskip("cupy")
-    function = cupy.cuda.Function.__new__(cupy.cuda.Function)
-
-    def call(*arguments):
-        function((1, 1), (32, 1), arguments, 0, SimpleNamespace(ptr=0))
-
-    # Arguments are packed before the driver is first needed.
-    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
-        call(runtime.by_value(bytes(280)), 2**47, 0.5)
-    for refused in bytes(280), np.zeros(2):
-        with pytest.raises(TypeError):
-            call(refused)
-    assert hasattr(cupy.RawKernel, "kernel") and hasattr(cupy.cuda.Stream, "from_external")
 
 
 def test_the_gpu_suite_fails_without_a_gpu(tmp_path):

@@ -41,9 +41,6 @@ class Gpu:
     def _cuda_getCurrentRawStream(self, index):
         return self.stream
 
-    def current_stream(self, index):
-        return SimpleNamespace(__cuda_stream__=lambda: (0, self.stream))
-
     def is_current_stream_capturing(self):
         return self.capturing
 
@@ -64,7 +61,9 @@ def _current_gpu():
 
 _CUPY = SimpleNamespace(
     RawModule=partial(standins.RawModule, _current_gpu),
-    cuda=SimpleNamespace(Stream=standins.Stream, runtime=standins.Runtime()),
+    cuda=SimpleNamespace(
+        driver=SimpleNamespace(launchKernel=standins.launch_kernel), runtime=standins.Runtime()
+    ),
 )
 
 
@@ -83,12 +82,14 @@ def emulate_cuda(order=None, multiprocessors=4, checked=False):
     deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runtime, "_cupy", lambda: _CUPY)
+        patch.setattr(runtime, "load_cupy", lambda: _CUPY)
         patch.setattr(runtime, "cuda", gpu)
         patch.setattr(runtime, "_C", gpu)
+        patch.setattr(runtime, "_thread", runtime._Thread())
         patch.setitem(kernels.BACKENDS, "cpu", kernels.BACKENDS["cuda"])
         if checked:
             gpu.storages = {}
+            patch.setattr(runtime, "KEPT_SCRATCH", 0)  # so that each call's has its exact size
             patch.setattr(torch.Tensor, "data_ptr", lambda tensor: gpu.note_address(tensor))
         kernels.plans.clear()
         torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public call imports Inductor

@@ -25,54 +25,45 @@ class Launch:
     device: int | None
 
 
-def pack(argument):
-    """CuPy's rules, which never look at the kernel's signature."""
-    if isinstance(argument, np.ndarray):
-        if argument.size != 1:
-            raise TypeError("only NumPy arrays of size one can be passed by value")
-        return argument.copy()
-    if argument is None:
-        return np.array(0, np.int64)
-    if isinstance(argument, bool | int | float | np.number | np.bool_):
-        return np.array(argument)
-    raise TypeError(f"Unsupported type {type(argument)}")
+def bytes_at(address):
+    """The bytes object whose contents the pointer at `address` points to. The driver cannot see its size."""
+    return ctypes.cast(
+        ctypes.c_void_p.from_address(address).value + 1 - bytes.__basicsize__, ctypes.py_object
+    ).value
+
+
+def launch_kernel(function, *arguments):
+    *sizes, shared, stream, parameters, _ = arguments
+    function.launch(tuple(sizes[:3]), tuple(sizes[3:]), bytes_at(parameters), shared, stream)
 
 
 class Function:
     def __init__(self, gpu, library, name):
         self.gpu, self.name, self.entry = gpu, name, library[f"call_{name}"]
-        described = (ctypes.c_int * 256)()
-        count = library[f"describe_{name}"](described)
-        self.parameters = [f"{chr(described[2 * i])}{described[2 * i + 1]}" for i in range(count)]
+        self.argument_size = library[f"measure_{name}"]()
         self.shared = (ctypes.c_void_p * 3)()
         library.find_shared(self.shared)
 
-    @property
-    def kernel(self):
-        return self
+    kernel = ptr = property(lambda self: self)
 
-    def __call__(self, grid, block, args, shared_mem=0, stream=None):
-        grid, block = (grid + (1, 1))[:3], (block + (1, 1))[:3]  # noqa: RUF005 (CuPy refuses a list too)
+    def launch(self, grid, block, argument, shared_mem, stream):
         if min(grid + block) < 1 or grid[0] >= 2**31 or max(grid[1:]) > 65535 or math.prod(block) > 1024:
             raise KernelFault(f"{self.name}: invalid grid {grid} or block {block}")
         if shared_mem > 48 << 10:
             raise KernelFault(f"{self.name}: {shared_mem} bytes of dynamic shared memory")
-        values = [pack(argument) for argument in args]
-        given = [
-            f"{value.dtype.kind if value.dtype.kind in 'fV' else 'i'}{value.itemsize}" for value in values
-        ]
-        if given != self.parameters:
-            raise KernelFault(f"{self.name} takes {self.parameters}, but was given {given}")
-        pointers = (ctypes.c_void_p * len(values))(*[value.ctypes.data for value in values])
+        if len(argument) != self.argument_size:
+            raise KernelFault(f"{self.name} takes {self.argument_size} bytes, but was given {len(argument)}")
+        value = np.frombuffer(argument, np.uint8).copy()
+        pointers = (ctypes.c_void_p * 1)(value.ctypes.data)
         shape = (ctypes.c_uint * 6)(*grid, *block)
         order = ctypes.c_ulonglong(next(self.gpu().orders))
-        self.gpu().launches.append(Launch(self.name, grid, block, stream.ptr, self.gpu().index))
+        self.gpu().launches.append(Launch(self.name, grid, block, stream, self.gpu().index))
         scheduler = build.scheduler()
         if self.gpu().storages is not None:
             scheduler.allow_own_memory(self.shared, shared_mem)
             regions = [(ctypes.addressof(pointers), ctypes.sizeof(pointers), PRIVATE)]
-            regions += [(value.ctypes.data, value.nbytes, PRIVATE) for value in values]
-            storages = [*reversed(self.gpu().storages.values()), *Runtime.allocations]
+            regions += [(value.ctypes.data, value.nbytes, PRIVATE)]
+            storages = reversed(self.gpu().storages.values())
             regions += [(storage.data_ptr(), storage.nbytes(), GLOBAL) for storage in storages]
             for begin, size, kind in regions:
                 scheduler.allow(ctypes.c_void_p(begin), ctypes.c_void_p(begin + size), kind)
@@ -80,8 +71,6 @@ class Function:
         fault = scheduler.launch(self.entry, pointers, shape, self.shared, shared_mem, order)
         torch.set_flush_denormal(False)
         if fault:
-            for tickets in Runtime.allocations:  # left half counted, they would fail later tests too
-                tickets.fill_(0)
             raise KernelFault(f"{self.name}: {fault.decode()}")
 
 
@@ -93,21 +82,11 @@ class RawModule:
         return Function(self.gpu, build.kernels(self.code), name)
 
 
-@dataclass
-class Stream:
-    ptr: int
-
-    @classmethod
-    def from_external(cls, stream):
-        return cls(stream.__cuda_stream__()[1])
-
-
 class Runtime:
-    allocations = []  # noqa: RUF012 (never freed, like the product's)
+    memcpyHostToDevice = 1
 
-    def malloc(self, size):
-        self.allocations.append(torch.full((size,), 0xFF, dtype=torch.uint8).untyped_storage())
-        return self.allocations[-1].data_ptr()
+    def setDevice(self, index):
+        pass
 
-    def memsetAsync(self, address, value, size, stream):
-        ctypes.memset(address, value, size)
+    def memcpyAsync(self, target, source, size, kind, stream):
+        ctypes.memmove(target, source, size)

@@ -4,7 +4,7 @@ The code is specialised on the dtype and the layout alone. Fusions are branches 
 takes the same way, so a model compiles a few modules and CI can compile them all.
 """
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from syncnorm.kernels.cuda import geometry, runtime
 from syncnorm.kernels.record import Record
 
 OPTIONS = Record("Options", "gate parameter_dtype buffer_dtype")
+MASK = Record("Mask", "header mask count first outer channels inner")
 _GATES = {"none": 0, "recomputed": 1, "stored": 2}  # `enum Gate` in channels.cuh
 _MASK_HEADER = 2  # int64 words; `MaskHeader` in mask.cuh
 
@@ -37,6 +38,7 @@ def source(dtype: torch.dtype, layout: geometry.Layout, *, sums: bool) -> str:
         DEPTH=geometry.DEPTH,
         THREADS=geometry.THREADS,
         FAN_IN=geometry.FAN_IN,
+        TICKETS=runtime.TICKETS,
         MOST_CELLS=geometry.most_cells(layout, lanes),
         FORWARD_BLOCKS=geometry.resident_blocks(layout, sums=sums, forward=True),
         BACKWARD_BLOCKS=geometry.resident_blocks(layout, sums=sums, forward=False),
@@ -44,11 +46,11 @@ def source(dtype: torch.dtype, layout: geometry.Layout, *, sums: bool) -> str:
 
 
 def mask_source() -> str:
-    return runtime.source("mask.cuh mask.cu")
+    return runtime.source("mask.cuh mask.cu", MASK)
 
 
 class Kernels:
-    """See `syncnorm.kernels.batchnorm.Kernels`. The four launches are attributes, to save a call each."""
+    """See `syncnorm.kernels.batchnorm.Kernels`. Its methods are attributes, to save a call each."""
 
     alignment = 16
     sum_rows = 4
@@ -63,22 +65,19 @@ class Kernels:
         )
         partial_sums = []
 
-        def launcher(name: str, *, forward: bool, sums: bool) -> Callable[[bytes], None]:
+        def launcher(name: str, *, forward: bool, sums: bool) -> runtime.Kernel:
             plan = geometry.plan(self._shape, lanes, multiprocessors, sums=sums, forward=forward)
-            kernel = runtime.Kernel(source(dtype, plan.layout, sums=sums), name, device, ticketed=sums)
-            grid, block, constants = plan.grid, plan.block, options + plan.packed
             if sums:
-                partial_sums.append(grid[0] * grid[1] * plan.cells)
-            return lambda call: kernel(grid, block, runtime.by_value(call + constants))
+                partial_sums.append(plan.grid[0] * plan.grid[1] * plan.cells)
+            code = source(dtype, plan.layout, sums=sums)
+            return runtime.launcher(code, name, device, plan.grid, plan.block, options + plan.packed)
 
         self.sum_input = launcher("sum_input", forward=True, sums=True)
         self.normalize = launcher("normalize", forward=True, sums=False)
         self.sum_gradient = launcher("sum_gradient", forward=False, sums=True)
         self.propagate = launcher("propagate", forward=False, sums=False)
-        self._scratch_size = 2 + 4 * channels + 2 * max(partial_sums)  # as channels.cuh divides it
-
-    def scratch(self) -> Tensor:
-        return torch.empty(self._scratch_size, dtype=torch.float64, device=self._device)
+        size = 2 + 4 * channels + 2 * max(partial_sums)  # as channels.cuh divides it
+        self.scratch = partial(runtime.scratch, device, size)
 
     def prepare_mask(self, mask: Tensor) -> Tensor:
         outer, channels, inner = self._shape
@@ -88,6 +87,8 @@ class Kernels:
         packed = torch.empty(_MASK_HEADER + words, dtype=torch.int64, device=self._device)
         count, first = mask.sum(), mask.view(torch.uint8).argmax()
         addresses = [tensor.data_ptr() for tensor in (packed, mask, count, first)]
-        kernel = runtime.Kernel(mask_source(), "pack_mask", self._device)
-        kernel((-(-8 * words // geometry.THREADS),), (geometry.THREADS,), *addresses, *self._shape)
+        grid, block = (-(-8 * words // geometry.THREADS),), (geometry.THREADS,)
+        runtime.launcher(mask_source(), "pack_mask", self._device, grid, block)(
+            MASK.pack(*addresses, *self._shape)
+        )
         return packed

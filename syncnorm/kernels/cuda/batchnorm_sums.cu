@@ -36,7 +36,7 @@ struct InputRun {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
-    sum_input(const Launch<Forward> launch, unsigned* tickets) {
+    sum_input(const Launch<Forward> launch) {
     const Forward& call = launch.call;
     const Geometry& g = launch.g;
     const MaskHeader kept = call.mask ? *pointer<MaskHeader>(call.mask) : MaskHeader{call.outer * g.inner, 0};
@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
     const int thread = thread_in_block();
     if (thread < cells_in_block()) origins[thread] = origin(channel_of(g, first_cell() + thread));
 
-    reduce(g, Inputs{call.x, 0, call.mask, 0}, partial_sums(call), tickets, InputRun{origins},
+    reduce(g, Inputs{call.x, 0, call.mask, 0}, partial_sums(call), tickets(call), InputRun{origins},
            [&](i64 channel, double2 sums) {
                write_forward_sums(call, channel, kept.count, call.centre ? 0 : origin(channel), sums);
                // `normalize` cannot read the counter itself: one of its blocks changes it.
@@ -87,7 +87,7 @@ struct GradientRun {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
-    sum_gradient(const Launch<Backward> launch, unsigned* tickets) {
+    sum_gradient(const Launch<Backward> launch) {
     const Backward& call = launch.call;
     const Geometry& g = launch.g;
     const int gate = launch.options.gate, thread = thread_in_block();
@@ -101,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
     for (int strand = 0; strand < STRANDS; ++strand) empty.affine[strand] = affines[cell_of(strand)];
 
     const Inputs inputs{call.x, call.dy, call.mask, call.gates};
-    reduce(g, inputs, partial_sums(call), tickets, empty, [&](i64 channel, double2 sums) {
+    reduce(g, inputs, partial_sums(call), tickets(call), empty, [&](i64 channel, double2 sums) {
         const Saved saved = Saved::read(call, channel);
         const double moment = sums.y - lost_from(saved.mean) * sums.x;
         pointer<double>(call.local)[channel] = sums.x;

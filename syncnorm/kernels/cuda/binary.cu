@@ -93,14 +93,17 @@ extern "C" __global__ void __launch_bounds__(1024) find_cutoff(Quantize call) {
     if (threadIdx.x == 0) pointer<i64>(call.keys)[call.filters] = cutoff;
 }
 
-extern "C" __global__ void write_filters(Quantize call, i64 has_cutoff) {
+struct Write : Quantize, Ranking {};
+
+extern "C" __global__ void write_filters(Write call) {
     const i64 index = blockIdx.x;
     const WEIGHT* filter = pointer<const WEIGHT>(call.weight) + index * call.size;
     RESULT* result = pointer<RESULT>(call.result) + index * call.size;
     bool real = call.kept > 0;
     if (call.keys) {
         const i64* keys = pointer<const i64>(call.keys);
-        real = has_cutoff ? keys[index] >= keys[call.filters] : keys_reaching(call, keys[index]) <= call.kept;
+        real = call.has_cutoff ? keys[index] >= keys[call.filters]
+                               : keys_reaching(call, keys[index]) <= call.kept;
     }
     const Real<WEIGHT> scale = real ? 0 : widen(narrow<WEIGHT>(scale_of(filter, call.size)));
     walk(filter, call.size, [&](i64 at, Real<WEIGHT> weight) {

@@ -16,11 +16,15 @@ __device__ inline double cut(double value) {
 }
 
 // In scratch: the caller's values, then the batch counter as it was before this call, then partial sums.
+// The tickets lie just before it.
 __device__ inline i64* earlier_batches(const Forward& call) {
     return pointer<i64>(call.scratch) + 1 + 4 * call.channels;
 }
 template <class Call> __device__ inline double2* partial_sums(const Call& call) {
     return pointer<double2>(call.scratch) + 1 + 2 * call.channels;
+}
+template <class Call> __device__ inline unsigned* tickets(const Call& call) {
+    return pointer<unsigned>(call.scratch) - TICKETS;
 }
 
 __device__ inline void write_forward_sums(const Forward& call, i64 channel, double n, double k, double2 s) {

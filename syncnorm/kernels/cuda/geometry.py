@@ -10,7 +10,7 @@ from syncnorm.kernels.record import Record
 THREADS = 256  # in a block, at most
 DEPTH = 4  # packets of each input that a thread asks for before it uses the first
 CHUNK = 8  # elements that share a byte of mask or gate bits
-STRIP = 16  # packets that a block takes of each row, at most, in the column layout
+STRIP = 8  # packets that a block takes of each row, at most, in the column layout
 SMALLEST_TEAM = 8  # threads that share a channel, at least, in the planar layouts
 FAN_IN = 32  # blocks whose sums one block adds
 UNSPLIT_ROUNDS = 4  # a sum this short is not worth the tickets that sharing it would cost

@@ -14,6 +14,7 @@ from syncnorm.kernels.record import Record
 ROWS = Record("Rows", "elements length halo")
 COLUMNS = Record("Columns", "outer rows width inner strip strips segment halo")
 TILES = Record("Tiles", "rows inner tile_rows strips tiles axes")
+SCRATCH = Record("Scratch", "scratch")
 SIDE = Record("Side", " ".join(Axis._fields))
 
 _THREADS, _TILE_THREADS, _WARP = 256, 512, 32
@@ -96,7 +97,14 @@ def _tiles(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -
         (sides * MOST_AXES)[:MOST_AXES]
     )
     code = runtime.source(
-        "lrn.cuh lrn_tiles.cu", CALL, TILES, SIDE, ELEMENT=dtype, MOST_AXES=MOST_AXES, THREADS=_TILE_THREADS
+        "lrn.cuh lrn_tiles.cu",
+        CALL,
+        SCRATCH,
+        TILES,
+        SIDE,
+        ELEMENT=dtype,
+        MOST_AXES=MOST_AXES,
+        THREADS=_TILE_THREADS,
     )
     memory = (tile_bytes, 0) if fits else (0, blocks * tile_bytes)
     return Launch(code, (blocks,), (width, _TILE_THREADS // width), fields, *memory)
@@ -123,14 +131,15 @@ class Kernel:
     alignment = 16
 
     def __init__(self, dtype: torch.dtype, box: Box, device: torch.device, backward: bool) -> None:
-        self._launch, self._device = plan(dtype, box, backward, runtime.multiprocessors(device)), device
-        self._kernel = runtime.Kernel(self._launch.code, "backward" if backward else "forward", device)
+        code, grid, block, fields, shared, self._scratch_bytes = plan(
+            dtype, box, backward, runtime.multiprocessors(device)
+        )
+        name, self._device = "backward" if backward else "forward", device
+        self._launch = runtime.launcher(code, name, device, grid, block, fields, shared)
 
     def __call__(self, call: bytes) -> None:
-        _, grid, block, fields, shared, scratch_bytes = self._launch
-        arguments = runtime.by_value(call + fields)
-        if scratch_bytes is None:
-            self._kernel(grid, block, arguments)
+        if self._scratch_bytes is None:
+            self._launch(call)
         else:
-            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=self._device)
-            self._kernel(grid, block, arguments, scratch.data_ptr(), shared=shared)
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+            self._launch(call + SCRATCH.pack(scratch.data_ptr()))

@@ -1,7 +1,7 @@
 // Any window. A block takes tiles of (rows, inner) that no window leaves, blockDim.x columns wide, and sums
 // along one axis at a time between two buffers. They are in shared memory, or in `scratch` if too large.
 
-struct Arguments : Call, Tiles {
+struct Arguments : Call, Scratch, Tiles {
     Side sides[MOST_AXES];  // strides are in rows
 };
 
@@ -67,9 +67,9 @@ template <bool BACKWARD> __device__ __forceinline__ void run(const Arguments& a,
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) forward(const Arguments a, i64 scratch) {
-    run<false>(a, scratch);
+extern "C" __global__ void __launch_bounds__(THREADS) forward(const Arguments a) {
+    run<false>(a, a.scratch);
 }
-extern "C" __global__ void __launch_bounds__(THREADS) backward(const Arguments a, i64 scratch) {
-    run<true>(a, scratch);
+extern "C" __global__ void __launch_bounds__(THREADS) backward(const Arguments a) {
+    run<true>(a, a.scratch);
 }

@@ -1,8 +1,11 @@
 // Spreads a mask over the channels, so that reading it takes no division.
 
 // `mask` is (outer, inner) booleans, of which `count` are true and `first` is the earliest.
-extern "C" __global__ void pack_mask(MaskHeader* header, const unsigned char* mask, const i64* count,
-                                     const i64* first, i64 outer, i64 channels, i64 inner) {
+extern "C" __global__ void pack_mask(const Mask call) {
+    MaskHeader* header = pointer<MaskHeader>(call.header);
+    const unsigned char* mask = pointer<unsigned char>(call.mask);
+    const i64 *count = pointer<i64>(call.count), *first = pointer<i64>(call.first);
+    const i64 outer = call.outer, channels = call.channels, inner = call.inner;
     const i64 chunk = i64(blockIdx.x) * blockDim.x + threadIdx.x;
     if (chunk == 0) *header = {*count, *first / inner * channels * inner + *first % inner};
 

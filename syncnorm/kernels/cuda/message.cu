@@ -5,7 +5,7 @@ struct Verdicts {
 };
 
 // One thread: a healthy message takes a few loads and stores, and a bad one ends the job.
-extern "C" __global__ void check_message(const Check call, i64 count) {
+extern "C" __global__ void check_message(const Check call) {
     double* message = pointer<double>(call.message);
     i64* failed = pointer<i64>(call.failed);
     volatile Verdicts* verdicts = pointer<Verdicts>(call.verdicts);
@@ -26,5 +26,5 @@ extern "C" __global__ void check_message(const Check call, i64 count) {
     }
     if (!matches || failed_before)
         for (i64 i = HEADER; i < call.length; ++i) message[i] = __longlong_as_double(0x7ff8ll << 48);
-    if (count) verdicts->completed = count;
+    if (call.count) verdicts->completed = call.count;
 }

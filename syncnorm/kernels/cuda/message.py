@@ -1,14 +1,15 @@
 """Checks a message's header on the device, in one launch."""
 
+import struct
 from collections.abc import Callable
-from functools import partial
 
 from torch import Tensor
 
 from syncnorm.kernels.cuda import runtime
 from syncnorm.kernels.record import Record
 
-CHECK = Record("Check", "message length failed verdicts serial ranks", "first second third fourth")
+CHECK = Record("Check", "count message length failed verdicts serial ranks", "first second third fourth")
+_COUNT = struct.Struct("q")
 CULPRIT, COMPLETED = range(2)  # `Verdicts` in message.cu
 
 
@@ -26,6 +27,6 @@ def checker(
     `header` again, ready for its next allreduce, and the call's argument, unless 0, is left as COMPLETED.
     """
     addresses = failed.data_ptr(), verdicts.data_ptr()
-    call = CHECK.pack(message.data_ptr(), len(message), *addresses, serial, ranks, *header)
-    kernel = runtime.Kernel(source(), "check_message", message.device)
-    return partial(kernel, (1,), (1,), runtime.by_value(call))
+    fixed = CHECK.pack(0, message.data_ptr(), len(message), *addresses, serial, ranks, *header)[_COUNT.size :]
+    launch = runtime.launcher(source(), "check_message", message.device, (1,), (1,), fixed)
+    return lambda count: launch(_COUNT.pack(count))

@@ -2,13 +2,15 @@
 
 import os
 import tempfile
-from functools import cache
+import threading
+from collections.abc import Callable
+from ctypes import addressof, c_char_p
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import _C, cuda
+from torch import _C, Tensor, cuda
 
 from syncnorm.kernels.record import Record
 
@@ -24,6 +26,18 @@ DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloa
 
 OPTIONS = ("--std=c++17",)
 TICKETS = 4096
+KEPT_SCRATCH = 2**17  # doubles; more are allocated for each call
+
+Kernel = Callable[[bytes], None]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.has_context = False
+        self.scratch: dict[tuple[int, int], Tensor] = {}  # by device and stream
+
+
+_thread = _Thread()
 
 
 @cache
@@ -42,76 +56,93 @@ def source(files: str, *records: Record, **constants: int | torch.dtype) -> str:
     return "\n".join(lines)
 
 
-def by_value(packed: bytes) -> np.ndarray:
-    """A packed record as a kernel argument."""
-    # Opaque bytes, because CuPy has NumPy describe the dtype at each launch, field by field.
-    return np.frombuffer(packed, _opaque(len(packed)))
-
-
 def multiprocessors(device: torch.device) -> int:
     return cuda.get_device_properties(device).multi_processor_count
 
 
-class Kernel:
-    """An `extern "C"` kernel on one device, compiled at its first launch.
+def launcher(
+    code: str,
+    name: str,
+    device: torch.device,
+    grid: tuple[int, ...],
+    block: tuple[int, ...],
+    fixed: bytes = b"",
+    shared: int = 0,
+) -> Kernel:
+    """Launches an `extern "C"` kernel, which is compiled when it is first needed.
 
-    A Python int arrives as `long long` or as a pointer, and a Python float as `double`. A `ticketed`
-    kernel gets a last argument of `TICKETS` zeroed counters for `is_last_block`.
+    The kernel's one argument is the bytes given to the call, followed by the `fixed` ones. They go to the
+    driver as they are, since converting arguments would take as long as the launch.
     """
+    index, start = device.index, None
 
-    def __init__(self, code: str, name: str, device: torch.device, *, ticketed: bool = False) -> None:
-        self._code, self._name, self._device, self._ticketed = code, name, device, ticketed
-        self._index = device.index
-        self._function: Any = None
-
-    def __call__(
-        self, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any, shared: int = 0
-    ) -> None:
-        """`grid` must not be empty: CuPy would launch one block."""
-        index = self._index
-        if _C._cuda_getDevice() != index:
+    def launch(call: bytes) -> None:
+        nonlocal start
+        if start is None or _C._cuda_getDevice() != index or not _thread.has_context:
             with cuda.device(index):
-                return self(grid, block, *arguments, shared=shared)
-        if self._function is None:
-            self._function = _module(self._code, self._device).get_function(self._name).kernel
-        stream = _stream(index, _C._cuda_getCurrentRawStream(index))
-        if self._ticketed:
-            if cuda.is_current_stream_capturing():
-                # A graph can be replayed on any stream, so it may share no stream's counters.
-                tickets = torch.zeros(TICKETS, dtype=torch.int32, device=self._device)
-                arguments += (tickets.data_ptr(),)
-            else:
-                arguments += (_tickets(index, stream.ptr),)
-        self._function(grid, block, arguments, shared, stream)
+                cupy = load_cupy()
+                cupy.cuda.runtime.setDevice(index)  # torch may not have, on a thread such as autograd's
+                _thread.has_context = True
+                sizes = *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared
+                start = partial(cupy.cuda.driver.launchKernel, _function(code, name, device).ptr, *sizes)
+                return launch(call)
+        argument = c_char_p(call + fixed)
+        start(_C._cuda_getCurrentRawStream(index), addressof(argument), 0)
+
+    return launch
 
 
-@cache
-def _opaque(size: int) -> np.dtype:
-    return np.dtype((np.void, size))
+def scratch(device: torch.device, size: int) -> Tensor:
+    """At least `size` doubles for the current stream, after `TICKETS` zeroed counters for `is_last_block`.
+
+    Kernels on one stream run in turn and leave the counters zero, so a thread's launches share these.
+    """
+    index = device.index
+    stream = _C._cuda_getCurrentRawStream(index)
+    # A graph can be replayed on any stream, so it may share no stream's memory. Stream 0 cannot capture.
+    if size > KEPT_SCRATCH or (
+        stream and (_C._cuda_getDevice() != index or cuda.is_current_stream_capturing())
+    ):
+        return _new_scratch(device, size)
+    memory = _thread.scratch.get((index, stream))
+    if memory is None:
+        with torch.inference_mode(False):
+            memory = _thread.scratch[index, stream] = _new_scratch(device, KEPT_SCRATCH)
+    return memory
+
+
+def uploader(target: Tensor, pinned: Tensor, stream: int) -> Callable[[], None]:
+    """Queues a copy of `pinned` to `target`, in less than half the time that `copy_` takes."""
+    driver, index = load_cupy().cuda.runtime, target.device.index
+    arguments = target.data_ptr(), pinned.data_ptr(), target.nbytes, driver.memcpyHostToDevice
+
+    def upload() -> None:
+        if _C._cuda_getDevice() != index:  # stream 0 is that of whichever device is current
+            with cuda.device(index):
+                return upload()
+        driver.memcpyAsync(*arguments, stream)
+
+    return upload
+
+
+def _new_scratch(device: torch.device, size: int) -> Tensor:
+    memory = torch.empty(TICKETS // 2 + size, dtype=torch.float64, device=device)
+    memory[: TICKETS // 2].zero_()
+    return memory[TICKETS // 2 :]
 
 
 @cache
 def _module(code: str, device: torch.device) -> Any:
-    return _cupy().RawModule(code=code, options=OPTIONS)
+    return load_cupy().RawModule(code=code, options=OPTIONS)
 
 
 @cache
-def _stream(index: int, handle: int) -> Any:
-    return _cupy().cuda.Stream.from_external(cuda.current_stream(index))
+def _function(code: str, name: str, device: torch.device) -> Any:
+    return _module(code, device).get_function(name).kernel
 
 
 @cache
-def _tickets(index: int, stream: int) -> int:
-    """Kernels on one stream run in turn and leave the counters zero, so they share one set for ever."""
-    # Not from torch's allocator, which may be serving a private pool that nothing should outlive.
-    driver = _cupy().cuda.runtime
-    address = driver.malloc(4 * TICKETS)
-    driver.memsetAsync(address, 0, 4 * TICKETS, stream)
-    return address
-
-
-@cache
-def _cupy() -> Any:
+def load_cupy() -> Any:
     _avoid_unwritable_cache()
     try:
         import cupy

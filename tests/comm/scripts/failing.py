@@ -78,6 +78,7 @@ def diverge_unseen():
     from tests.emulator import emulate_cuda
 
     TorchJob.adds_on = lambda self, device: True
+    TorchJob.device_link = lambda self, key, members, device: self._on_gloo(key, members)
     syncnorm.init("cpu", transport="torch")
     model = syncnorm.convert(nn.ModuleDict({"left": nn.BatchNorm1d(4), "right": nn.BatchNorm1d(4)}))
     with emulate_cuda():

@@ -133,31 +133,18 @@ inline float __uint_as_float(unsigned a) { return emulator::bits<float>(a); }
 inline long long __double_as_longlong(double a) { return emulator::bits<long long>(a); }
 inline double __longlong_as_double(long long a) { return emulator::bits<double>(a); }
 
-// How Python calls a kernel: one pointer per argument, as in cuLaunchKernel.
+// How Python calls a kernel: with a pointer to its one argument, as in cuLaunchKernel.
 namespace emulator {
-template <class T> constexpr char kind = 'i';
-template <> constexpr char kind<float> = 'f';
-template <> constexpr char kind<double> = 'f';
-
-template <size_t... positions> struct Positions {
-    template <class... Parameters> static void call(void (*kernel)(Parameters...), void** arguments) {
-        kernel(*static_cast<Parameters*>(arguments[positions])...);
-    }
-};
-template <class... Parameters> void call(void (*kernel)(Parameters...), void** arguments) {
-    Positions<__integer_pack(sizeof...(Parameters))...>::call(kernel, arguments);
+template <class Argument> void call(void (*kernel)(Argument), void** arguments) {
+    kernel(*static_cast<Argument*>(arguments[0]));
 }
-// Writes each parameter's kind and size, and returns how many there are.
-template <class... Parameters> int describe(void (*)(Parameters...), int* out) {
-    ((*out++ = __is_class(Parameters) ? 'V' : kind<Parameters>, *out++ = sizeof(Parameters)), ...);
-    return sizeof...(Parameters);
-}
+template <class Argument> int measure(void (*)(Argument)) { return sizeof(Argument); }
 }  // namespace emulator
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 #define EXPORT_KERNEL(name) \
     EXPORTED void call_##name(void** arguments) { emulator::call(name, arguments); } \
-    EXPORTED int describe_##name(int* out) { return emulator::describe(name, out); }
+    EXPORTED int measure_##name() { return emulator::measure(name); }
 
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], __bss_start[], _end[];
 EXPORTED void find_shared(char** bounds) { bounds[0] = __bss_start, bounds[1] = _end, bounds[2] = __ehdr_start; }
