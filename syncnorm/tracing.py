@@ -5,7 +5,7 @@ These are private torch functions, kept in one place.
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -49,6 +49,24 @@ def is_traced(x: Tensor) -> bool:
         or (type(x) is not Tensor and type(x).__torch_dispatch__ is not _PLAIN)
         or (torch._C._len_torch_dispatch_stack() > 0 and torch._C._get_dispatch_mode(_PROXY_MODE) is not None)
     )
+
+
+def guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
+    """Tells whether other tensors have the types, shapes, strides, dtypes and devices of these.
+
+    It is also false if autocast, a dispatch mode, torch.func or torch.jit.trace has begun or ended since.
+    """
+    if not all([isinstance(tensor, Tensor) for tensor in tensors]):
+        return None
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    return guards.check
+
+
+def escapes_guards() -> bool:
+    """The kinds of tracing that `guard` does not notice."""
+    return torch.compiler.is_compiling() or forward_ad._current_level >= 0
 
 
 # A dispatch mode sees a pass's allocations but not the kernel that fills them. Selective checkpointing

@@ -9,7 +9,7 @@ from syncnorm import tracing
 from syncnorm.batchnorm import higher_order, passes
 from syncnorm.batchnorm.checks import Settings
 from syncnorm.batchnorm.passes import Peers
-from syncnorm.batchnorm.plan import Plan, plan_for
+from syncnorm.batchnorm.plan import Plan, Recent, plan_for
 from syncnorm.batchnorm.site import Site
 
 Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # running_mean, running_var, num_batches_tracked
@@ -24,13 +24,15 @@ def prepare(
     buffers: Buffers,
     settings: Settings,
     site: Site | None,
+    plan: Plan | None = None,
 ) -> tuple[Plan, Peers | None, Tensor | None, Buffers]:
-    """Checks a call, and settles whom it exchanges with, what it counts and which buffers it updates."""
+    """Checks a call that has no `plan` yet, and settles its peers, its mask and the buffers to update."""
+    if site is not None and site.idle:
+        plan, mask = None, x.new_zeros(x.shape[:1] + x.shape[2:], dtype=torch.bool)
+    if plan is None:
+        plan = plan_for(x, weight, bias, residual, mask, *buffers, settings)
     if site is None:
-        return plan_for(x, weight, bias, residual, mask, *buffers, settings), None, mask, buffers
-    if site.idle:
-        mask = x.new_zeros(x.shape[:1] + x.shape[2:], dtype=torch.bool)
-    plan = plan_for(x, weight, bias, residual, mask, *buffers, settings)
+        return plan, None, mask, buffers
     recomputing = tracing.in_backward()
     group = site.group(recomputing)
     if recomputing or site.collected is not None:
@@ -70,6 +72,8 @@ class _BatchNorm(torch.autograd.Function):
 
 # `Function.apply` first spends microseconds on torch.func, which never gets this far.
 _apply = super(torch.autograd.Function, _BatchNorm).apply  # type: ignore[misc]
+# Likewise on the way back, where it looks for a `vjp`.
+_BatchNorm._backward_cls.apply = _BatchNorm.backward  # type: ignore[attr-defined]
 
 
 def batch_norm(
@@ -81,18 +85,34 @@ def batch_norm(
     buffers: Buffers,
     settings: Settings,
     site: Site | None,
+    recent: Recent | None = None,
 ) -> Tensor:
     """`site` is given for a training call, which synchronizes and updates whatever buffers it has."""
-    if residual is not None and residual.dtype != x.dtype and torch.is_autocast_enabled(x.device.type):
-        residual = residual.to(x.dtype)
-    if tracing.is_traced(x):
-        from syncnorm.batchnorm import traced
+    # A guard takes tensors alone, so the optional ones that are absent are told by the `form`.
+    tensors: tuple[Tensor | None, ...] = (x, weight, bias) + (buffers[:2] if buffers[2] is None else buffers)
+    if residual is not None:
+        tensors += (residual,)
+    form, plan = (settings, len(tensors), residual is None, mask is None), None
+    if recent is not None and not tracing.escapes_guards():
+        recent_form, matches, recent_plan = recent.call
+        if form == recent_form and matches(*tensors):
+            plan = recent_plan
+    if plan is None:
+        if residual is not None and residual.dtype != x.dtype and torch.is_autocast_enabled(x.device.type):
+            residual, recent = residual.to(x.dtype), None
+        if tracing.is_traced(x):
+            from syncnorm.batchnorm import traced
 
-        return traced.batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
-    if tracing.dispatch_modes():
-        with tracing.without_dispatch_modes():
-            return batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
-    prepared = plan, peers, mask, buffers = prepare(x, weight, bias, residual, mask, buffers, settings, site)
+            return traced.batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
+        if tracing.dispatch_modes():
+            with tracing.without_dispatch_modes():
+                return batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
+        plan = plan_for(x, weight, bias, residual, mask, *buffers, settings)
+        if recent is not None and mask is None and (guard := tracing.guard(*tensors)):
+            recent.call = form, guard, plan
+    prepared = plan, peers, mask, buffers = prepare(
+        x, weight, bias, residual, mask, buffers, settings, site, plan
+    )
     collected = None if site is None else site.collected
     if collected is None and torch.is_grad_enabled() and plan.variant.dtype is not torch.int8:
         y = _apply(x, weight, bias, residual, prepared)

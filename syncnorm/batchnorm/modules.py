@@ -15,6 +15,8 @@ from syncnorm.batchnorm.autograd import batch_norm
 from syncnorm.batchnorm.checks import Settings, slope_of
 from syncnorm.batchnorm.site import Site
 
+_USUAL_RANKS = (2, 3, 4, 5)
+
 
 class SyncBatchNorm(_BatchNorm):
     """y = activation(γ·(x − μ)/√(σ² + ε) + β + residual), for x of shape (N, C, ...).
@@ -97,7 +99,7 @@ class SyncBatchNorm(_BatchNorm):
 
     def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """`residual` has the input's shape. `mask` lacks its channel axis, and is False at padding."""
-        slope = slope_of(self.activation, self.negative_slope)
+        slope = None if self.activation is None else slope_of(self.activation, self.negative_slope)
         if not isinstance(input, Proxy):
             return self._normalize(input, residual, mask, slope)
         # Under torch.fx, be a leaf as torch's layer is, unless a subclass's forward is being traced through.
@@ -111,7 +113,7 @@ class SyncBatchNorm(_BatchNorm):
     def _normalize(
         self, input: Tensor, residual: Tensor | None, mask: Tensor | None, slope: float | None
     ) -> Tensor:
-        if input.dim() not in self._input_ranks:
+        if input.dim() not in (self._input_ranks or _USUAL_RANKS):
             self._check_input_dim(input)
         try:  # five module attributes take 3 µs to read, which tiny inputs would feel
             parameters, registered = self._parameters, self._buffers
@@ -125,8 +127,9 @@ class SyncBatchNorm(_BatchNorm):
             weight, bias, batches = self.weight, self.bias, self.num_batches_tracked
             mean, var = self.running_mean, self.running_var
         site, buffers = None, (None, None, None)  # type: Any, Any
+        own_site = self._site
         if self.training and not self.use_global_stats:
-            site = self._site
+            site = own_site
             if self.track_running_stats:
                 buffers = mean, var, batches
         elif self.use_global_stats is not False:
@@ -136,7 +139,7 @@ class SyncBatchNorm(_BatchNorm):
         # Where there are tensors, their size counts: pruning leaves `num_features` stale.
         if weight is None and buffers[0] is None and input.shape[1] != self.num_features:
             raise ValueError(f"the layer has {self.num_features} channels, but the input is {input.shape}")
-        return batch_norm(input, weight, bias, residual, mask, buffers, settings, site)
+        return batch_norm(input, weight, bias, residual, mask, buffers, settings, site, own_site.recent)
 
     def _check_input_dim(self, input: Tensor) -> None:
         rank, ranks = input.dim(), self._input_ranks

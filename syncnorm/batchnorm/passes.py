@@ -45,14 +45,16 @@ def forward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output and, with `keep_state`, the per-channel state and the gates that backward needs."""
     kernels, layout, settings = plan.kernels, plan.layout, plan.settings
-    x = layout.conform(x, kernels.alignment)
-    if residual is not None:
-        residual = layout.conform(residual, kernels.alignment)
-    if plan.strided_parameters:
+    address = x.data_ptr()
+    if plan.irregular or not address or address % kernels.alignment:
+        x = layout.conform(x, kernels.alignment)
+        address = x.data_ptr()
         weight, bias, running_mean, running_var = (
             None if tensor is None else tensor.contiguous()
             for tensor in (weight, bias, running_mean, running_var)
         )
+    if residual is not None:
+        residual = layout.conform(residual, kernels.alignment)
     y, saved, gates, scratch = torch.empty_like(x), None, None, kernels.scratch()
     if keep_state:
         saved = torch.empty_like(plan.like_saved)
@@ -65,7 +67,7 @@ def forward(
         0 if mask is None else mask.data_ptr(),
         0 if gates is None else gates.data_ptr(),
         0 if saved is None else saved.data_ptr(),
-        x.data_ptr(),
+        address,
         0 if residual is None else residual.data_ptr(),
         y.data_ptr(),
         0 if weight is None else weight.data_ptr() or _refuse_freed(),

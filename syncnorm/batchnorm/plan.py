@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,10 +24,19 @@ class Plan:
     shape: tuple[int, int, int]
     scalars: tuple[bool, float, float, float]  # the end of the forward record
     gate_words: int
-    strided_parameters: bool
+    irregular: bool  # x has gaps or overlaps, or a parameter has
     # `torch.empty_like` is the quickest way to allocate.
     like_saved: Tensor
     like_parameter: Tensor
+
+
+class Recent:
+    """A layer's last plain eager call. Most calls repeat it, and one guard then stands for all the checks."""
+
+    __slots__ = ("call",)
+
+    def __init__(self) -> None:
+        self.call: tuple[Any, Any, Any] = None, None, None  # its form, its guard and its plan
 
 
 def gate_words(x: Tensor, residual: bool, slope: float | None) -> int:
@@ -89,7 +99,8 @@ def plan_for(
         shape,
         (bool(settings.unbiased), settings.slope or 0.0, settings.eps, momentum),
         gate_words(x, variant.residual, settings.slope),
-        any(tensor is not None and not tensor.is_contiguous() for tensor in (weight, bias, mean, var)),
+        x.stride() != layout.strides
+        or any(tensor is not None and not tensor.is_contiguous() for tensor in (weight, bias, mean, var)),
         _template(1 + 4 * layout.channels, torch.float64, x.device),
         _template(layout.channels, variant.parameter_dtype, x.device),
     )

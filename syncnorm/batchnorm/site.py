@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from syncnorm import comm, tracing
 from syncnorm.batchnorm import naming, scope
+from syncnorm.batchnorm.plan import Recent
 
 _numbers = itertools.count()
 _by_number: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
@@ -31,6 +32,7 @@ class Site:
         # While `recompute_stats` runs, each call's saved state goes here and no buffer is updated.
         self.collected: list[Tensor] | None = None
         self.idle = False  # this rank has run out of batches, and adds nothing to the statistics
+        self.recent = Recent()
         self._layer = None if layer is None else weakref.ref(layer)
         self._exchanges: dict[tuple[Any, str, int], comm.Exchange] = {}
         _by_number[self.number] = self

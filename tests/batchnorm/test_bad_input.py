@@ -115,3 +115,23 @@ def test_torchs_converter_cannot_drop_an_activation():
 def test_data_parallel_is_refused_in_training():
     with pytest.raises(RuntimeError, match="Use DistributedDataParallel"):
         syncnorm.SyncBatchNorm2d(4)._replicate_for_data_parallel()
+
+
+CHANGES = {
+    "a shorter weight": lambda layer: setattr(layer.weight, "data", layer.weight.data[:3]),
+    "a bias of another dtype": lambda layer: setattr(layer.bias, "data", layer.bias.data.half()),
+    "a buffer with gaps": lambda layer: layer.running_mean.set_(torch.zeros(8)[::2]),
+    "a buffer that wants a gradient": lambda layer: layer.running_var.requires_grad_(),
+    "a counter of another dtype": lambda layer: setattr(layer, "num_batches_tracked", torch.zeros(())),
+    "a negative eps": lambda layer: setattr(layer, "eps", -1.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_two_calls_on_one_input_is_checked(change):
+    layer, x = syncnorm.SyncBatchNorm(4), torch.randn(3, 4)
+    for _ in range(3):
+        layer(x)
+    CHANGES[change](layer)
+    with pytest.raises((ValueError, TypeError), match=r"weight|bias|running_|num_batches|eps"):
+        layer(x)

@@ -254,3 +254,23 @@ def test_over_two_billion_elements(backend, device, arrange):
         for part in actual[:2], actual[-2:]:
             assert_matches(part, expected[name], name, scales[name])
     assert_matches(layer.running_var, expected["running_var"])
+
+
+CALLS = st.tuples(
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.sampled_from([contiguous, channels_last]),
+    *[st.booleans()] * 4,
+)
+
+
+@settings(max_examples=15)
+@given(st.lists(CALLS, min_size=2, max_size=5))
+def test_a_call_never_takes_the_plan_of_a_different_one_before_it(calls):
+    torch.manual_seed(0)
+    layer = make_layer(4)
+    for dtype, arrange, residual, masked, training, activated in calls:
+        layer.train(training).activation = "relu" if activated else None
+        for _ in range(2):
+            check(
+                layer, draw([(3, 4, 5, 5)], dtype, residual=residual, masked=masked), "cpu", arrange=arrange
+            )

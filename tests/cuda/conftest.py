@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from syncnorm import kernels
 from syncnorm.kernels.cuda import runtime
-from tests.emulator import emulate_cuda
+from tests.emulator import emulate_cuda, forget_plans
 
 
 def pytest_generate_tests(metafunc):
@@ -29,7 +28,7 @@ def plan_as_if(monkeypatch):
 
     def choose(multiprocessors):
         monkeypatch.setattr(runtime, "multiprocessors", lambda device: multiprocessors)
-        kernels.plans.clear()
+        forget_plans()
 
     yield choose
-    kernels.plans.clear()
+    forget_plans()

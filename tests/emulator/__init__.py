@@ -9,11 +9,13 @@ import pytest
 import torch
 
 from syncnorm import kernels
+from syncnorm.batchnorm import site
+from syncnorm.batchnorm.plan import Recent
 from syncnorm.kernels.cuda import runtime
 from tests.emulator import build, standins
 from tests.emulator.standins import KernelFault
 
-__all__ = ["ASCENDING", "DESCENDING", "KernelFault", "emulate_cuda"]
+__all__ = ["ASCENDING", "DESCENDING", "KernelFault", "emulate_cuda", "forget_plans"]
 
 ASCENDING, DESCENDING = 0, 1
 
@@ -54,6 +56,12 @@ class Gpu:
         self.index = before
 
 
+def forget_plans():
+    kernels.plans.clear()
+    for known in site._by_number.values():
+        known.recent = Recent()
+
+
 def _current_gpu():
     """Modules are cached, and outlive the context that loaded them."""
     return runtime.cuda
@@ -91,10 +99,10 @@ def emulate_cuda(order=None, multiprocessors=4, checked=False):
             gpu.storages = {}
             patch.setattr(runtime, "KEPT_SCRATCH", 0)  # so that each call's has its exact size
             patch.setattr(torch.Tensor, "data_ptr", lambda tensor: gpu.note_address(tensor))
-        kernels.plans.clear()
+        forget_plans()
         torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public call imports Inductor
         try:
             yield gpu
         finally:
             torch._C._set_deterministic_algorithms(deterministic, warn_only=warn_only)
-            kernels.plans.clear()
+            forget_plans()
