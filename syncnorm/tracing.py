@@ -54,7 +54,7 @@ def is_traced(x: Tensor) -> bool:
 def guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
     """Tells whether other tensors have the types, shapes, strides, dtypes and devices of these.
 
-    It is also false if autocast, a dispatch mode, torch.func or torch.jit.trace has begun or ended since.
+    It is also false if autocast, torch.func or torch.jit.trace has begun or ended since.
     """
     if not all([isinstance(tensor, Tensor) for tensor in tensors]):
         return None
@@ -65,8 +65,8 @@ def guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
 
 
 def escapes_guards() -> bool:
-    """The kinds of tracing that `guard` does not notice."""
-    return torch.compiler.is_compiling() or forward_ad._current_level >= 0
+    """The kinds of tracing that `guard` may not notice."""
+    return torch.compiler.is_compiling() or forward_ad._current_level >= 0 or dispatch_modes() > 0
 
 
 # A dispatch mode sees a pass's allocations but not the kernel that fills them. Selective checkpointing

@@ -234,3 +234,22 @@ def test_plain_python_needs_neither_mpi_nor_cuda_nor_a_writable_cache(tmp_path):
     }
     process = run([sys.executable, "-c", program], env=nowhere)
     assert process.returncode == 0, process.stdout
+
+
+@pytest.mark.parametrize("tracer", ["vmap", "jvp", "dual", "make_fx", "jit"])
+def test_a_tracer_sees_a_call_that_has_just_run_eagerly(tracer):
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    layer, (x, other) = make_layer(3).eval(), torch.randn(2, 4, 3)
+    expected, slope = layer(other), layer(x + other) - layer(x)
+    if tracer == "vmap":
+        actual = torch.vmap(layer)(other[None])[0]
+    elif tracer == "jvp":
+        actual, expected = torch.func.jvp(layer, (x,), (other,))[1], slope
+    elif tracer == "dual":
+        with forward_ad.dual_level():
+            actual, expected = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, other))).tangent, slope
+    else:
+        actual = (make_fx(layer)(x) if tracer == "make_fx" else torch.jit.trace(layer, x))(other)
+    torch.testing.assert_close(actual, expected)
