@@ -75,6 +75,12 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes
 
 
+def lean_apply(function: Any) -> Callable[..., Tensor]:
+    """An `autograd.Function`'s `apply`, without the microseconds that both directions spend on torch.func."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def keep_operator_order() -> None:
     """Stops Inductor from ordering operators by their tensors' sizes, which may differ between ranks.
 

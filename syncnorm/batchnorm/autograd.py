@@ -13,6 +13,7 @@ from syncnorm.batchnorm.plan import Plan, Recent, plan_for
 from syncnorm.batchnorm.site import Site
 
 Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # running_mean, running_var, num_batches_tracked
+NO_BUFFERS = None, None, None
 
 
 def prepare(
@@ -25,19 +26,17 @@ def prepare(
     settings: Settings,
     site: Site | None,
     plan: Plan | None = None,
-) -> tuple[Plan, Peers | None, Tensor | None, Buffers]:
-    """Checks a call that has no `plan` yet, and settles its peers, its mask and the buffers to update."""
+) -> tuple[Plan, Peers | None, Tensor | None, bool]:
+    """Checks a call that has no `plan` yet. Settles its peers, its mask and whether it updates buffers."""
     if site is not None and site.idle:
         plan, mask = None, x.new_zeros(x.shape[:1] + x.shape[2:], dtype=torch.bool)
     if plan is None:
         plan = plan_for(x, weight, bias, residual, mask, *buffers, settings)
     if site is None:
-        return plan, None, mask, buffers
+        return plan, None, mask, False
     recomputing = tracing.in_backward()
     group = site.group(recomputing)
-    if recomputing or site.collected is not None:
-        buffers = None, None, None
-    return plan, None if group is None else (site, group), mask, buffers
+    return plan, None if group is None else (site, group), mask, not recomputing and site.collected is None
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -70,10 +69,7 @@ class _BatchNorm(torch.autograd.Function):
         return *passes.backward(plan, peers, dy, x, mask, saved, gates, wanted), None
 
 
-# `Function.apply` first spends microseconds on torch.func, which never gets this far.
-_apply = super(torch.autograd.Function, _BatchNorm).apply  # type: ignore[misc]
-# Likewise on the way back, where it looks for a `vjp`.
-_BatchNorm._backward_cls.apply = _BatchNorm.backward  # type: ignore[attr-defined]
+_apply = tracing.lean_apply(_BatchNorm)
 
 
 def batch_norm(
@@ -110,18 +106,18 @@ def batch_norm(
         plan = plan_for(x, weight, bias, residual, mask, *buffers, settings)
         if recent is not None and mask is None and (guard := tracing.guard(*tensors)):
             recent.call = form, guard, plan
-    prepared = plan, peers, mask, buffers = prepare(
-        x, weight, bias, residual, mask, buffers, settings, site, plan
-    )
-    collected = None if site is None else site.collected
+    plan, peers, mask, updating = prepare(x, weight, bias, residual, mask, buffers, settings, site, plan)
+    collected = None
+    if site is not None and not updating:
+        buffers, collected = NO_BUFFERS, site.collected
     if collected is None and torch.is_grad_enabled() and plan.variant.dtype is not torch.int8:
-        y = _apply(x, weight, bias, residual, prepared)
+        y = _apply(x, weight, bias, residual, (plan, peers, mask, buffers))
     else:
         y, saved, _ = passes.forward(
             plan, peers, x, weight, bias, residual, mask, *buffers, collected is not None
         )
         if collected is not None and saved is not None:
             collected.append(saved)
-    if site is not None and buffers[0] is not None:
+    if updating and buffers[0] is not None:
         tracing.increment_versions(buffers if buffers[2] is not None else buffers[:2])  # type: ignore[arg-type]
     return y

@@ -1,7 +1,7 @@
 """The two passes as torch operators, for torch.compile.
 
-They are pure: the buffers' next values are results, copied in by the graph. An operator that mutates
-its arguments cannot be recomputed by activation checkpointing.
+They never see the buffers, which the graph updates. Activation checkpointing cannot recompute an operator
+that mutates its arguments, nor one whose arguments a later call has changed.
 """
 
 from typing import Any
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from syncnorm import tracing
 from syncnorm.batchnorm import passes
-from syncnorm.batchnorm.autograd import Buffers, prepare
+from syncnorm.batchnorm.autograd import NO_BUFFERS, Buffers, prepare
 from syncnorm.batchnorm.checks import Settings
+from syncnorm.batchnorm.moments import update_running
 from syncnorm.batchnorm.plan import gate_words, plan_for
 from syncnorm.batchnorm.site import Site
 from syncnorm.comm import resolve
@@ -22,6 +23,10 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 _ALONE = -1
 
 
+def _settings(eps: float, slope: float | None) -> Settings:
+    return Settings(True, 0.0, eps, slope, True)
+
+
 @torch.library.custom_op("syncnorm::batch_norm", mutates_args=(), tags=_TAGS)
 def _forward(
     x: Tensor,
@@ -29,41 +34,34 @@ def _forward(
     bias: Tensor | None,
     residual: Tensor | None,
     mask: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches: Tensor | None,
     key: Tensor | None,
-    momentum: float | None,
     eps: float,
     slope: float | None,
-    unbiased: bool,
 ) -> list[Tensor]:
-    """y, the saved state, the gates, the key that backward exchanges under, then the buffers given."""
+    """y, the saved state, the gates, the key that backward exchanges under, and whether to update buffers."""
     site = None if key is None else Site.numbered(key.tolist())  # type: ignore[arg-type]
-    copies: Any = tuple(
-        None if buffer is None else buffer.clone() for buffer in (running_mean, running_var, batches)
+    plan, peers, mask, updating = prepare(
+        x, weight, bias, residual, mask, NO_BUFFERS, _settings(eps, slope), site
     )
-    settings = Settings(True, momentum, eps, slope, unbiased)
-    plan, peers, mask, buffers = prepare(x, weight, bias, residual, mask, copies, settings, site)
-    y, saved, gates = passes.forward(plan, peers, x, weight, bias, residual, mask, *buffers, True)
+    y, saved, gates = passes.forward(plan, peers, x, weight, bias, residual, mask, *NO_BUFFERS, True)
     assert saved is not None
     if site is not None and site.collected is not None:
         site.collected.append(saved.clone())
     route = torch.full((), peers[0].number if peers else _ALONE, device="cpu")
     gates = x.new_empty(0, dtype=torch.int64) if gates is None else gates
-    return [y, saved, gates, route, *(copy for copy in copies if copy is not None)]
+    return [y, saved, gates, route, x.new_full((), updating, dtype=torch.bool)]
 
 
 @_forward.register_fake
 def _(x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest: Any) -> list[Tensor]:
     tracing.keep_operator_order()
-    *buffers, _, _, _, slope, _ = rest
+    slope = rest[-1]
     return [
         torch.empty_like(x),
         x.new_empty(1 + 4 * x.shape[1], dtype=torch.float64),
         x.new_empty(gate_words(x, residual is not None, slope), dtype=torch.int64),
         torch.empty((), dtype=torch.int64, device="cpu"),
-        *(torch.empty_like(buffer) for buffer in buffers if buffer is not None),
+        x.new_empty((), dtype=torch.bool),
     ]
 
 
@@ -83,8 +81,7 @@ def _backward(
     wanted: list[bool],
 ) -> list[Tensor]:
     """The `wanted` ones of the gradients of x, weight, bias and residual."""
-    settings = Settings(True, 0.0, eps, slope, True)
-    plan = plan_for(x, weight, bias, x if residual else None, mask, None, None, None, settings)
+    plan = plan_for(x, weight, bias, x if residual else None, mask, *NO_BUFFERS, _settings(eps, slope))
     peers = None
     if (number := route.tolist()) != _ALONE:
         site = Site.numbered(number)  # type: ignore[arg-type]
@@ -107,7 +104,7 @@ def _(dy: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, weight, bias, residual, mask, *_, eps, slope, _ = inputs
+    x, weight, bias, residual, mask, _, eps, slope = inputs
     ctx.save_for_backward(x, weight, bias, mask, *output[1:4])
     ctx.mark_non_differentiable(*output[1:])
     ctx.options = residual is not None, eps, slope
@@ -139,7 +136,6 @@ def batch_norm(
     key = None if site is None else site.key
     if x.is_meta:  # the key is on the CPU, and a mix of devices would send the call there
         key = None
-    y, _, _, _, *updated = _forward(x, weight, bias, residual, mask, *buffers, key, *settings[1:])
-    for buffer, value in zip([buffer for buffer in buffers if buffer is not None], updated, strict=True):
-        buffer.copy_(value)
+    y, saved, _, _, updating = _forward(x, weight, bias, residual, mask, key, settings.eps, settings.slope)
+    update_running(*buffers, saved, updating, settings)
     return y

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from syncnorm.batchnorm.modules import SyncBatchNorm
+from syncnorm.batchnorm.moments import moments_of
 from syncnorm.batchnorm.site import functional_site
 
 
@@ -22,9 +23,9 @@ class _Pool:
         self.batches = 0
 
     def add(self, saved: Tensor) -> None:
-        (mean, invstd), count = saved[:-1].view(4, -1)[:2], saved[-1]
+        mean, variance, count = moments_of(saved, self.layer.eps)
         step, share = mean - self.mean, count / (self.count + count).clamp(min=1)
-        self.squares += (invstd**-2 - self.layer.eps).clamp(min=0) * count + step * step * self.count * share
+        self.squares += variance * count + step * step * self.count * share
         self.mean += step * share
         self.count += count
         self.batches += 1

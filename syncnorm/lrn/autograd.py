@@ -49,8 +49,7 @@ class _LocalResponseNorm(torch.autograd.Function):
         return _gradient(dy, ctx.saved_tensors[0], ctx.settings), None
 
 
-# `Function.apply` first spends microseconds on torch.func, which never gets this far.
-_apply = super(torch.autograd.Function, _LocalResponseNorm).apply  # type: ignore[misc]
+_apply = tracing.lean_apply(_LocalResponseNorm)
 
 
 @torch.library.custom_op("syncnorm::local_response_norm", mutates_args=())

@@ -214,8 +214,7 @@ def test_the_operators_keep_torchs_rules():
 
     x, residual = (torch.randn(2, 4, 8, 4).transpose(1, 3).requires_grad_() for _ in range(2))
     weight, bias = (torch.randn(4, requires_grad=True) for _ in range(2))
-    arguments = x, weight, bias, residual, None, torch.zeros(4), torch.ones(4), torch.tensor(0), None
-    outcome = torch.library.opcheck(operators._forward, (*arguments, 0.1, 1e-5, None, True))
+    outcome = torch.library.opcheck(operators._forward, (x, weight, bias, residual, None, None, 1e-5, None))
     assert set(outcome.values()) == {"SUCCESS"}
 
 

@@ -274,3 +274,11 @@ def test_a_call_never_takes_the_plan_of_a_different_one_before_it(calls):
             check(
                 layer, draw([(3, 4, 5, 5)], dtype, residual=residual, masked=masked), "cpu", arrange=arrange
             )
+
+
+def test_a_cumulative_average_without_a_counter_stays_put_as_in_torch(device):
+    layer, reference = syncnorm.SyncBatchNorm(3, momentum=None), torch.nn.BatchNorm1d(3, momentum=None)
+    layer.num_batches_tracked = reference.num_batches_tracked = None
+    x = torch.randn(5, 3)
+    layer.to(device)(x.to(device)), reference(x)
+    torch.testing.assert_close(layer.cpu().state_dict(), reference.state_dict())

@@ -363,6 +363,29 @@ class TestCompiled:
         assert_same_gradients(ours, reference, 2)
         assert_same_state(ours, reference)
 
+    @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+    def test_a_checkpointed_graph_runs_twice_before_one_backward(self, world, compiler):
+        ours, reference = pair()
+        run = torch.compile(lambda x: checkpoint(ours, x, use_reentrant=False), backend=compiler)
+        batches = [batch(world), batch(world)]
+        sum(loss_of(run(images[mine])) for images, mine in batches).backward()
+        sum(loss_of(reference(images)) for images, _ in batches).backward()
+        assert_same_gradients(ours, reference, 2)
+        assert_same_state(ours, reference)
+
+    @pytest.mark.parametrize(
+        "options", [{"momentum": None}, {"momentum": 0.7, "unbiased_running_var": False}]
+    )
+    def test_buffers_move_as_in_eager_mode_even_on_bad_batches(self, world, options):
+        eager = make_layer(4, torch.float16, **options)
+        layer = copy.deepcopy(eager)
+        run = torch.compile(layer, fullgraph=True, backend="aot_eager")
+        x = torch.randn(3, 4).half() * (1 + world.rank)
+        x[0, 0], x[0, 1] = torch.nan, 60000  # the second channel's variance overflows float16
+        for sample in x, x.flip(1), x[:0]:
+            eager(sample), run(sample)
+            torch.testing.assert_close(layer.state_dict(), eager.state_dict(), rtol=0, atol=0)
+
     def test_local_around_and_inside_compiled_code(self, world):
         (ours, reference), (images, mine) = pair(), batch(world)
 

@@ -56,7 +56,8 @@ __device__ inline Moments read_forward_sums(const Forward& call, i64 channel) {
 
 __device__ inline void update_running(const Forward& call, i64 dtype, i64 channel, Moments batch) {
     if (!call.running_mean || batch.count <= 1) return;
-    const double factor = isinf(call.momentum) ? 1.0 / (*earlier_batches(call) + 1) : call.momentum;
+    double factor = call.momentum;
+    if (isinf(factor)) factor = call.batches ? 1.0 / (*earlier_batches(call) + 1) : 0;
     if (call.unbiased) batch.variance *= batch.count / (batch.count - 1);
     const double mean = (1 - factor) * load_as(dtype, call.running_mean, channel) + factor * batch.mean;
     const double var = (1 - factor) * load_as(dtype, call.running_var, channel) + factor * batch.variance;

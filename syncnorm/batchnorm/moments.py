@@ -1,0 +1,38 @@
+"""The running statistics in torch's operators, from the state that a forward saved."""
+
+import torch
+from torch import Tensor
+
+from syncnorm.batchnorm.checks import Settings
+
+
+def moments_of(saved: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The batch's mean, biased variance and count."""
+    mean, invstd = saved[:-1].view(4, -1)[:2]
+    return mean, (invstd**-2 - eps).clamp(min=0), saved[-1]
+
+
+def update_running(
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches: Tensor | None,
+    saved: Tensor,
+    wanted: Tensor,
+    settings: Settings,
+) -> None:
+    """What `Kernels.normalize` does to the buffers, if `wanted` is true."""
+    if running_mean is not None and running_var is not None:
+        mean, variance, count = moments_of(saved, settings.eps)
+        if settings.unbiased:
+            variance = variance * count / (count - 1)
+        factor: Tensor | float | None = settings.momentum
+        if factor is None:
+            factor = 0.0 if batches is None else 1 / (batches.double().view(()) + 1)
+        mean = (1 - factor) * running_mean.double() + factor * mean
+        variance = (1 - factor) * running_var.double() + factor * variance
+        largest = torch.finfo(running_mean.dtype).max
+        due = wanted & (count > 1) & (mean.abs() <= largest) & (variance.abs() <= largest)
+        for buffer, value in (running_mean, mean), (running_var, variance):
+            buffer.copy_(value.to(buffer.dtype).where(due, buffer))
+    if batches is not None:
+        batches.add_(wanted)
