@@ -151,9 +151,9 @@ def _threads(scope: Scope) -> Iterator[Case]:
 
 
 def _lrn(scope: Scope) -> Iterator[Case]:
-    batch = 32 if scope.gpu else 8 if scope.full else 1
+    batches = (2, 64) if scope.gpu else (8,) if scope.full else (1,)
     for network, shapes in LRN_INPUTS.items():
-        for shape, (dtype, layout), beta in product(shapes, scope.variants, (0.75, 0.6)):
+        for shape, batch, (dtype, layout), beta in product(shapes, batches, scope.variants, (0.75, 0.6)):
             yield Case("lrn", (batch, *shape), dtype, layout, (OURS, TORCH, *scope.copies), network, beta)
 
 
@@ -162,6 +162,12 @@ def _step(scope: Scope) -> Iterator[Case]:
     variants = COMMON_VARIANTS if scope.gpu else VARIANTS[: 1 + scope.full]
     for batch, (dtype, layout) in product((2, 64) if scope.gpu and scope.full else (2,), variants):
         yield Case("step", scope.images(batch), dtype, layout, contenders, TUNED)
+
+
+def _graphs(scope: Scope) -> Iterator[Case]:
+    if scope.gpu and scope.ranks == 1:
+        for batch, (dtype, layout) in product((2, 64) if scope.full else (2,), COMMON_VARIANTS):
+            yield Case("graph", scope.images(batch), dtype, layout, (OURS, TORCH), TUNED)
 
 
 def _binary(scope: Scope) -> Iterator[Case]:
@@ -202,6 +208,7 @@ SUITES = {
     "startup": Suite(_startup, 0),
     "scaling": Suite(_scaling, 1, memory=False),
     "binary": Suite(_binary, 2, memory=False),
+    "graphs": Suite(_graphs, 0.3, memory=False),
     "threads": Suite(_threads, 0.1),
     "features": Suite(_features, 0.04),
     "peers": Suite(_peers, 0.1),

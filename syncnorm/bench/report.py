@@ -24,6 +24,10 @@ _SECTIONS = {
         "Forward, loss, backward and SGD, under DDP where there are several ranks. syncnorm is "
         "`convert(model, fuse=True)`; torch is local batch norm. bfloat16 is autocast.",
     ),
+    "graphs": (
+        "Whole steps as CUDA graphs",
+        "The same steps, captured and replayed, so that only the GPU's time counts. syncnorm is on NCCL.",
+    ),
     "startup": (
         "The first step",
         "In a fresh process on every rank at once: importing the layers, `convert` and the first step, less "

@@ -184,7 +184,8 @@ def _projection(datasets: list[Data]) -> str:
         f"**A projection to {PROJECTED_RANKS:,} ranks, not a measurement.** It starts from the weak case on "
         f"{data.about['ranks']} ranks and assumes an allreduce of log₂ P hops, each like a measured one. "
         f"Where the ranks shared a machine, a hop also pays an assumed network: {assumed}. It leaves out "
-        "stragglers, congestion and the growth of DDP's own allreduce."
+        "stragglers, congestion, the growth of DDP's own allreduce and, where the measured hop went through "
+        "shared memory, the MPI library's own overhead."
     )
     header = ("transport", "measured exchanges a step", "network", "projected time a step", "projected share")
     return paragraphs(note, table(header, lines)) if lines else ""

@@ -39,7 +39,8 @@ def _model(team: Team, case: Case, **factories: Any) -> nn.Module:
 
 
 def contender(team: Team, case: Case, name: str) -> Contender:
-    transport = "torch" if name in (cases.ON_TORCH, cases.EXCHANGES[cases.ON_TORCH]) else team.transport
+    on_torch = name in (cases.ON_TORCH, cases.EXCHANGES[cases.ON_TORCH]) or case.feature == "graph"
+    transport = "torch" if on_torch else team.transport
     images = layers.draw(team, "x", case.shape, "float32", case.layout)
     if name in cases.EXCHANGES.values():
         return _exchanges_alone(team, case, images, transport)
@@ -73,7 +74,28 @@ def contender(team: Team, case: Case, name: str) -> Contender:
         model.train()
         return found
 
-    return Contender(models.training_step(trained, images, case.dtype), error, _TOLERANCE, context)
+    step = models.training_step(trained, images, case.dtype)
+    if case.feature == "graph":
+        with context():
+            step = _Replay(step)
+    return Contender(step, error, _TOLERANCE, context)
+
+
+class _Replay:
+    """A step captured as a CUDA graph, which leaves the host nothing to do."""
+
+    def __init__(self, step: Callable[[], None]) -> None:
+        self._step = step  # keeps the graph's tensors alive
+        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()
+            step()
+        with torch.cuda.graph(self._graph, stream=stream):
+            step()
+
+    def __call__(self) -> None:
+        self._graph.replay()
 
 
 class _ReferenceNorm(nn.BatchNorm2d):

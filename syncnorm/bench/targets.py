@@ -10,6 +10,7 @@ from syncnorm.bench.tables import MISSING, duration, percent, table, times
 
 Figures = dict[str, float | None]  # by label; the worst of them decides
 Measure = Callable[[list[Data]], Figures]
+Text = Callable[[float | None], str]
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Target:
     measure: Measure
     must: float
     goal: float | None = None
-    text: Callable[[float | None], str] = times
+    text: Text = times
     ceiling: bool = False  # lower is better
 
     def verdict(self, figures: list[float]) -> str:
@@ -71,8 +72,8 @@ def _worst_case(datasets: list[Data]) -> Figures:
     return {"": min(filter(None, speedups), default=None)}
 
 
-def _bandwidth(datasets: list[Data]) -> Figures:
-    return {"": geometric_mean(row.bandwidth_share() for row in beyond_cache(datasets))}
+def _bandwidth(ours: str = OURS) -> Measure:
+    return lambda datasets: {"": geometric_mean(row.bandwidth_share(ours) for row in beyond_cache(datasets))}
 
 
 def _step(peer: str, ours: str = OURS) -> Measure:
@@ -109,10 +110,12 @@ def growth(usual: Row, large: Row, key: str) -> float | None:
 
 
 def _on_each_transport(
-    title: str, measure: Callable[[str], Measure], must: float, goal: float
+    title: str, measure: Callable[[str], Measure], must: float, goal: float, text: Text = times
 ) -> list[Target]:
     transports = {"MPI": OURS, "NCCL": cases.ON_TORCH}
-    return [Target(f"{title}, on {label}", measure(name), must, goal) for label, name in transports.items()]
+    return [
+        Target(f"{title}, on {label}", measure(name), must, goal, text) for label, name in transports.items()
+    ]
 
 
 _FIRST_STEP = "First step: extra wait with a {} kernel cache"
@@ -125,7 +128,7 @@ TARGETS = {
         Target("Fused ReLU, against `nn.BatchNorm` + in-place ReLU", _layers("relu", TORCH), 2.2, 2.5),
         Target("Worst single case, plain", _worst_case, 0.9, 1),
         Target("Against FairScale's synchronized layer", _layers("plain", FAIRSCALE), 10, 20),
-        Target(_BANDWIDTH, _bandwidth, 0.8, 0.95, percent),
+        Target(_BANDWIDTH, _bandwidth(), 0.8, 0.95, percent),
         Target("ResNet-50 step with `fuse=True`, against local batch norm", _step(TORCH), 1, 1.1),
         Target("Evaluation, against torch's", _layers("eval", TORCH), 1, 1.5),
         Target(_FIRST_STEP.format("cold"), _startup("cold"), 15, 5, duration, ceiling=True),
@@ -144,7 +147,7 @@ TARGETS = {
             2.5,
             4,
         ),
-        Target(_BANDWIDTH, _bandwidth, 0.85, 0.95, percent),
+        *_on_each_transport(_BANDWIDTH, _bandwidth, 0.85, 0.95, percent),
         *_on_each_transport(
             "ResNet-50 step, against `nn.SyncBatchNorm`", lambda ours: _step(TORCH_SYNC, ours), 1.2, 1.5
         ),
