@@ -43,6 +43,7 @@ CHOICES = {
     ),
     "team by work": (H100, lambda w: [(1, 3, 32 * w), (1, 3, 32 * w + 8)], lambda p: p.block),
     "team by channels": (1, lambda w: [(2, 3, 512 * w), (2, 4, 512 * w)], lambda p: p.block),
+    "team by wave": (4, lambda w: [(5, 7, 1024 * w + 1), (5, 5, 1024 * w + 1)], lambda p: p.block),
     "a second group": (H100, lambda w: [(8, 32, 9), (8, 33, 9)], lambda p: p.grid[0]),
     "split planes": (H100, lambda w: [(1, 2, 4096 * w), (1, 2, 4096 * w + 8)], lambda p: p.grid[1]),
     "split rows": (H100, lambda w: [(512, 8 * w, 1), (513, 8 * w, 1)], lambda p: p.grid[1]),

@@ -14,6 +14,7 @@ STRIP = 8  # packets that a block takes of each row, at most, in the column layo
 SMALLEST_TEAM = 8  # threads that share a channel, at least, in the planar layouts
 FAN_IN = 32  # blocks whose sums one block adds
 UNSPLIT_ROUNDS = 4  # a sum this short is not worth the tickets that sharing it would cost
+FULL_WAVE = 1.7  # blocks to a multiprocessor that keep the memory busy
 NARROW_REACH = 2**31  # offsets below this are worked out in 32 bits
 MOST_BLOCKS = TICKETS // 4  # to split a tensor into, so that every level of the sum has its tickets
 
@@ -89,6 +90,12 @@ def plan(
         span = _round_up(inner + width - gcd(inner, width), width) if sums else _round_up(inner, CHUNK)
         rows, team, enough = outer, THREADS, _ceil(outer * span, width * DEPTH)
         while team > SMALLEST_TEAM and (team // 2 >= enough or _ceil(channels, THREADS // team) > blocks):
+            team //= 2
+        # Smaller teams make fewer groups, which divide a wave more finely.
+        while team > SMALLEST_TEAM and team * UNSPLIT_ROUNDS < enough:
+            groups = _ceil(channels, THREADS // team)
+            if blocks // groups * groups >= FULL_WAVE * multiprocessors:
+                break
             team //= 2
         cells = THREADS // team
         block, groups = (team, cells), _ceil(channels, cells)
