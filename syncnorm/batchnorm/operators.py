@@ -123,6 +123,27 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ..
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
+@torch.library.custom_op("syncnorm::batch_norm_int8", mutates_args=())
+def int8_inference(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+    eps: float,
+    slope: float | None,
+) -> Tensor:
+    tensors = x, weight, bias, residual, mask, running_mean, running_var, None
+    return passes.forward(plan_for(*tensors, Settings(False, 0.0, eps, slope, True)), None, *tensors, False)[
+        0
+    ]
+
+
+int8_inference.register_fake(lambda x, *_: torch.empty_like(x))
+
+
 def batch_norm(
     x: Tensor,
     weight: Tensor | None,

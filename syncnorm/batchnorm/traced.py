@@ -29,6 +29,10 @@ def batch_norm(
     portable = tracing.is_exporting() or tracing.is_transformed()
     if settings.batch_statistics and not portable:
         return operators.batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
+    if x.dtype == torch.int8 and x.is_cpu and torch.compiler.is_dynamo_compiling() and not portable:
+        # Inductor's C++ for it takes over three times as long as the kernel.
+        with torch.no_grad():
+            return operators.int8_inference(x, weight, bias, residual, mask, *buffers[:2], *settings[2:4])
     if settings.batch_statistics and (
         mask is not None or (site is not None and not _is_ordinary(settings, site))
     ):

@@ -252,3 +252,10 @@ def test_a_tracer_sees_a_call_that_has_just_run_eagerly(tracer):
     else:
         actual = (make_fx(layer)(x) if tracer == "make_fx" else torch.jit.trace(layer, x))(other)
     torch.testing.assert_close(actual, expected)
+
+
+def test_compiled_int8_inference_gives_the_eager_result():
+    layer = make_layer(5, activation="relu").eval()
+    x, residual = torch.randint(-128, 128, (2, 3, 5, 4, 4), dtype=torch.int8)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x, residual), layer(x, residual))
