@@ -106,6 +106,21 @@ def test_a_graph_replays_on_new_data(arrange):
     check_replays(arrange)
 
 
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_network_trains_as_the_eager_one_does(mode):
+    norms = make_layer(8, torch.float64, activation="relu"), make_layer(8, torch.float64, momentum=None)
+    eager = torch.nn.Sequential(norms[0], torch.nn.Tanh(), norms[1], torch.nn.Softplus()).cuda()
+    model = copy.deepcopy(eager)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, mode=mode)
+    for _ in range(5):
+        x = torch.randn(4, 8, 5, 5, dtype=torch.float64, device="cuda", requires_grad=True)
+        actual = torch.autograd.grad(compiled(x).square().sum(), [x, *model.parameters()])
+        expected = torch.autograd.grad(eager(x).square().sum(), [x, *eager.parameters()])
+        torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+        torch.testing.assert_close(model.state_dict(), eager.state_dict(), rtol=1e-12, atol=1e-12)
+
+
 def in_a_world_of_one(transport, statements):
     """In a job of its own, because starting a transport changes the process for good."""
     script = f"""if True:
