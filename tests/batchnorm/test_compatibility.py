@@ -250,7 +250,7 @@ def test_a_tracer_sees_a_call_that_has_just_run_eagerly(tracer):
         with forward_ad.dual_level():
             actual, expected = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, other))).tangent, slope
     else:
-        actual = (make_fx(layer)(x) if tracer == "make_fx" else torch.jit.trace(layer, x))(other)
+        actual = (make_fx(layer)(x) if tracer == "make_fx" else torchscript.trace(layer, x))(other)
     torch.testing.assert_close(actual, expected)
 
 
