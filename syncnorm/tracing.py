@@ -64,9 +64,15 @@ def guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
     return guards.check
 
 
-def escapes_guards() -> bool:
-    """The kinds of tracing that `guard` may not notice."""
-    return torch.compiler.is_compiling() or forward_ad._current_level >= 0 or dispatch_modes() > 0
+def escapes_guards(x: Tensor, other: Tensor | None) -> bool:
+    """The kinds of tracing that `guard` may not notice, and nested tensors, on which it aborts."""
+    return (
+        torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or dispatch_modes() > 0
+        or x.is_nested
+        or (other is not None and other.is_nested)
+    )
 
 
 # A dispatch mode sees a pass's allocations but not the kernel that fills them. Selective checkpointing

@@ -89,7 +89,7 @@ def batch_norm(
     if residual is not None:
         tensors += (residual,)
     form, plan = (settings, len(tensors), residual is None, mask is None), None
-    if recent is not None and not tracing.escapes_guards():
+    if recent is not None and not tracing.escapes_guards(x, residual):
         recent_form, matches, recent_plan = recent.call
         if form == recent_form and matches(*tensors):
             plan = recent_plan

@@ -29,6 +29,7 @@ class DeviceChannel(Channel[DeviceLink]):
     def __init__(self, key: str, members: tuple[int, ...], rank: int, device: torch.device) -> None:
         super().__init__(key, members, rank)
         self.device = device
+        self.captured = False  # by any CUDA graph
         self._stops: dict[int, Stop] = {}
         self._unfinished: deque[tuple[int, Stop]] = deque()
         self.on_gpu = device.type == "cuda"
@@ -56,6 +57,7 @@ class DeviceChannel(Channel[DeviceLink]):
         """The number that the device will report when it has finished this exchange, or 0 for none."""
         # A captured exchange runs whenever its graph does, so there is no moment to expect it by.
         if self.on_gpu and torch.cuda.is_current_stream_capturing():
+            self.captured = True
             return 0
         unfinished, completed = self._unfinished, self._seen[COMPLETED]
         while unfinished and unfinished[0][0] <= completed:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from syncnorm.comm import shutdown, watchdog
 from syncnorm.comm.board import Board
-from syncnorm.comm.device import DeviceLink
+from syncnorm.comm.device import DeviceChannel, DeviceLink
 from syncnorm.comm.environment import claim_rank, detect_launch
 from syncnorm.comm.errors import UNEVEN_BATCHES, JobError, name_ranks
 from syncnorm.comm.job import Job
@@ -130,7 +130,11 @@ class TorchJob(Job):
         self._finalizer.detach()
         self._close_channels()
         while self._backends:
-            self._backends.popitem()[1].shutdown()
+            key, backend = self._backends.popitem()
+            channel = self.channels.get(key)
+            # NCCL would wait for the graphs that use it to be freed, which they may never be.
+            if not (isinstance(channel, DeviceChannel) and channel.captured):
+                backend.shutdown()
 
     def _close_if_ours(self, process: int) -> None:
         if process == os.getpid():

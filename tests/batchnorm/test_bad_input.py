@@ -135,3 +135,23 @@ def test_a_change_between_two_calls_on_one_input_is_checked(change):
     CHANGES[change](layer)
     with pytest.raises((ValueError, TypeError), match=r"weight|bias|running_|num_batches|eps"):
         layer(x)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("role", ["input", "residual"])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: torch.nested.nested_tensor(list(x)),
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        torch.Tensor.to_mkldnn,
+    ],
+    ids=["nested", "sparse", "compressed", "mkldnn"],
+)
+def test_a_tensor_that_is_not_dense_is_refused_after_one_that_is(convert, role):
+    layer, tensors = syncnorm.SyncBatchNorm(4), {"input": torch.randn(3, 4), "residual": torch.randn(3, 4)}
+    layer(**tensors)
+    with pytest.raises((TypeError, RuntimeError)):
+        layer(**tensors | {role: convert(tensors[role])})
+    assert layer.num_batches_tracked == 1

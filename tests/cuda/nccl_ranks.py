@@ -1,6 +1,7 @@
-"""A rank of a job on real NCCL, even where the ranks share one card: python -m tests.cuda.nccl_ranks"""
+"""A rank of a job on real NCCL, even where the ranks share one card: python -m tests.cuda.nccl_ranks ENDING"""
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,8 @@ from mpi4py import MPI
 import syncnorm
 from tests.cuda.test_on_gpu import check_replays
 from tests.support.reference import channels_last, check, contiguous, draw, make_layer
+
+graphs = []  # alive until the process ends
 
 
 def start():
@@ -20,15 +23,19 @@ def start():
     return syncnorm.init(transport="torch", timeout=60)
 
 
-def main():
+def main(ending):
     world = start()
     torch.manual_seed(0)
     for dtype, arrange in (torch.float32, contiguous), (torch.bfloat16, channels_last):
         for batches, channels in ((2, 3), 16), ((0, 2), 2100):
             shards = draw([(batch, channels, 7, 7) for batch in batches], dtype, residual=True)
             check(make_layer(channels, activation="relu"), shards, world.device, world.rank, arrange=arrange)
-    check_replays(contiguous)
+    graphs.append(check_replays(contiguous))
     print("RIGHT", flush=True)
+    if ending == "destroy":
+        dist.destroy_process_group()
+    if ending != "diverge":
+        return
 
     model = syncnorm.convert(
         torch.nn.ModuleDict({side: torch.nn.BatchNorm1d(4) for side in ("left", "right")})
@@ -38,4 +45,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -135,10 +135,8 @@ def in_a_world_of_one(transport, statements):
     assert done.returncode == 0, done.stdout
 
 
-def test_nccl_adds_and_can_be_captured_by_a_graph_that_lives_until_exit():
-    in_a_world_of_one(
-        "torch", "assert 'nccl' in torch.distributed.get_backend(); kept = check_replays(contiguous)"
-    )
+def test_nccl_adds_and_can_be_captured():
+    in_a_world_of_one("torch", "assert 'nccl' in torch.distributed.get_backend(); check_replays(contiguous)")
 
 
 def test_nccl_starts_again_after_its_process_group_has_ended():
@@ -152,7 +150,17 @@ def test_mpi_adds_and_refuses_capture():
     )
 
 
-def test_two_ranks_on_nccl_are_right_and_end_when_they_diverge(tmp_path):
-    done = run_job(2, "-m", "tests.cuda.nccl_ranks", env={"STORE": str(tmp_path / "store")})
+def two_ranks_on_nccl(ending, folder):
+    return run_job(2, "-m", "tests.cuda.nccl_ranks", ending, env={"STORE": str(folder / "store")}, timeout=45)
+
+
+@pytest.mark.parametrize("ending", ["exit", "destroy"])
+def test_two_ranks_on_nccl_are_right_and_finish_with_a_graph_alive(ending, tmp_path):
+    done = two_ranks_on_nccl(ending, tmp_path)
+    assert done.returncode == 0 and done.stdout.count("RIGHT") == 2, done.stdout
+
+
+def test_two_ranks_on_nccl_end_when_they_diverge(tmp_path):
+    done = two_ranks_on_nccl("diverge", tmp_path)
     assert done.stdout.count("RIGHT") == done.stdout.count("ALL NAN True") == 2, done.stdout
     assert done.returncode and "rank 1: the forward of layer 'right'" in done.stdout, done.stdout

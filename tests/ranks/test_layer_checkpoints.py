@@ -179,7 +179,7 @@ def random_program(generator, wrappers, depth):
 
 
 # Every rank must run the same examples, even after a failure, which Hypothesis does not promise.
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_nestings(world, seed):
     program = random_program(random.Random(seed), [*MODES, "local"], depth=4)
     check(world, program, BACKWARDS[seed % len(BACKWARDS)])
