@@ -1,4 +1,4 @@
-"""A rank of a job on real NCCL, even where the ranks share one card: python -m tests.cuda.nccl_ranks ENDING"""
+"""A rank of a job on real NCCL, even with one card for all: python -m tests.cuda.nccl_ranks ENDING"""
 
 import os
 import sys
