@@ -91,8 +91,8 @@ def plan(
         rows, team, enough = outer, THREADS, _ceil(outer * span, width * DEPTH)
         while team > SMALLEST_TEAM and (team // 2 >= enough or _ceil(channels, THREADS // team) > blocks):
             team //= 2
-        # Smaller teams make fewer groups, which divide a wave more finely.
-        while team > SMALLEST_TEAM and team * UNSPLIT_ROUNDS < enough:
+        # Smaller teams make fewer groups, which divide a wave more finely. Less than a warp loses more.
+        while team > 32 and team * UNSPLIT_ROUNDS < enough:
             groups = _ceil(channels, THREADS // team)
             if blocks // groups * groups >= FULL_WAVE * multiprocessors:
                 break
