@@ -124,10 +124,9 @@ def test_a_staged_message_waits_once_for_the_kernel_that_fills_it():
         (ctypes.c_double * 2).from_address(message.local)[:] = 3.0, 4.0
 
     waits, channel = [], lone_channel(copy)
-    stream = types.SimpleNamespace(device=CPU, synchronize=run_kernel, cuda_stream=0)
-    with emulate_cuda():
-        message = StagedMessage(channel, Stop("here", HEADER + 2), stream)
-        assert message.allreduce() == message.first() == 3.0
+    stream = types.SimpleNamespace(device=CPU, synchronize=run_kernel)
+    message = StagedMessage(channel, Stop("here", HEADER + 2), stream)
+    assert message.allreduce() == message.first() == 3.0
     assert list((ctypes.c_double * 2).from_address(message.total)) == [3.0, 4.0]
     assert waits == ["here"]
 
@@ -136,10 +135,9 @@ def test_the_watchdog_sees_the_oldest_exchange_that_the_device_has_not_finished(
     channel = DeviceChannel("key", (0,), 0, CPU)
     channel.connect(lambda: lambda tensor: None, "start")
     stops = [Stop(f"stop {serial}", HEADER + 1, serial) for serial in (1, 2, 3)]
-    queue = []
-    for stop in stops:
-        message = DeviceMessage(channel, stop)
-        message._check = lambda count, message=message, check=message._check: queue.append((check, count))
+    queue, messages = [], [DeviceMessage(channel, stop) for stop in stops]
+    for message in messages:
+        message._check = lambda count, check=message._check: queue.append((check, count))
         message.allreduce()
     for (check, count), progress in zip(queue, [(3, stops[1]), (4, stops[2]), (4, None)], strict=True):
         with emulate_cuda():
