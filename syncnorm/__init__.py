@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from syncnorm import comm  # noqa: F401  (light, and must see a failing rank's exit from the start)
 
+__version__ = "0.1.0"
+
 if TYPE_CHECKING:
     from syncnorm import binary, functional
     from syncnorm.batchnorm.conversion import convert, revert

@@ -1,10 +1,10 @@
 """The `syncnorm` command. Subcommands import torch inside their functions, if at all."""
 
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from syncnorm import __version__
 from syncnorm.cli.bench import bench, bench_report
 from syncnorm.cli.doctor import doctor
 from syncnorm.cli.launch import launch
@@ -14,7 +14,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"syncnorm {version('syncnorm')}")
+        typer.echo(f"syncnorm {__version__}")
         raise typer.Exit
 
 

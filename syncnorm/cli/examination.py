@@ -60,8 +60,8 @@ def _gather(value: Any) -> list[Any]:
 
 
 def _software() -> str:
-    packages = ", ".join(f"{name} {version(name)}" for name in ("syncnorm", "torch", "numba", "mpi4py"))
-    return f"{packages}, Python {platform.python_version()}"
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "mpi4py"))
+    return f"syncnorm {syncnorm.__version__}, {packages}, Python {platform.python_version()}"
 
 
 def _transport(world: comm.World) -> str:
