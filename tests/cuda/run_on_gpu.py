@@ -98,7 +98,9 @@ def run_step(name, step, folder, deadline):
     result = {
         "outcome": outcome,
         "seconds": round(time.monotonic() - started),
-        "last_line": output.strip().rpartition("\n")[2],
+        "last_line": next(
+            (line for line in reversed(output.splitlines()) if line and "Warning" not in line), ""
+        ),
     }
     print(f"{name:12} {outcome:8} {result['seconds']:4} s  {result['last_line']}", flush=True)
     return result
