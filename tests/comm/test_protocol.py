@@ -124,9 +124,10 @@ def test_a_staged_message_waits_once_for_the_kernel_that_fills_it():
         (ctypes.c_double * 2).from_address(message.local)[:] = 3.0, 4.0
 
     waits, channel = [], lone_channel(copy)
-    stream = types.SimpleNamespace(device=CPU, synchronize=run_kernel)
-    message = StagedMessage(channel, Stop("here", HEADER + 2), stream)
-    assert message.allreduce() == message.first() == 3.0
+    stream = types.SimpleNamespace(device=CPU, synchronize=run_kernel, cuda_stream=0)
+    with emulate_cuda():
+        message = StagedMessage(channel, Stop("here", HEADER + 2), stream)
+        assert message.allreduce() == message.first() == 3.0
     assert list((ctypes.c_double * 2).from_address(message.total)) == [3.0, 4.0]
     assert waits == ["here"]
 
