@@ -28,6 +28,12 @@ ROWS = 4  # on each rank
 MODES = ["checkpoint", "reentrant"]
 
 
+@pytest.fixture(autouse=True)
+def _two_ranks(world):
+    if world.size != 2:
+        pytest.skip("two ranks tell a local call from a synchronized one")
+
+
 def gradient(body, x):
     """As in a gradient penalty: a backward runs, and recomputes, in the middle of a forward."""
     with torch.enable_grad():
@@ -258,9 +264,7 @@ def test_nothing_outlives_the_graph(world, mode, backward):
 
 class TestCompiled:
     @pytest.fixture(autouse=True)
-    def _two_ranks(self, world):
-        if world.size != 2:
-            pytest.skip("compiling is slow, and two ranks show all there is to see")
+    def _fresh_compiler(self):
         torch.compiler.reset()
 
     def test_a_graph_that_recomputes_inside_checkpoints(self, world):

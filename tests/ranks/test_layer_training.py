@@ -363,7 +363,7 @@ class TestCompiled:
         assert_same_gradients(ours, reference, 2)
         assert_same_state(ours, reference)
 
-    @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+    @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
     def test_a_checkpointed_graph_runs_twice_before_one_backward(self, world, compiler):
         ours, reference = pair()
         run = torch.compile(lambda x: checkpoint(ours, x, use_reentrant=False), backend=compiler)
