@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from syncnorm import BinaryLinear
+from tests.support.checkpointing import WithoutContext
 
 MODES = [False, True]
 
@@ -121,28 +122,12 @@ def test_another_librarys_checkpointing():
     assert_trains_like_eager(loss_of, lambda model, x: model(model(model(model(x)))).sum())
 
 
-class Unlogged(torch.autograd.Function):
-    """Checkpointing whose forward has no `ctx` to log on."""
-
-    @staticmethod
-    def forward(function, x):
-        return function(x)
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.function, ctx.x = inputs[0], inputs[1].detach().requires_grad_()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        with torch.enable_grad():
-            ctx.function(ctx.x).backward(gradient)
-        return None, ctx.x.grad
-
-
 def test_unknown_checkpointing_is_right_or_refused():
-    assert_trains_like_eager(lambda model, x: Unlogged.apply(model, x).sum(), lambda model, x: model(x).sum())
+    assert_trains_like_eager(
+        lambda model, x: WithoutContext.apply(model, x).sum(), lambda model, x: model(x).sum()
+    )
     with pytest.raises(RuntimeError, match="several forwards"):
-        train(make_model(), partial(twice, wrap=Unlogged.apply))
+        train(make_model(), partial(twice, wrap=WithoutContext.apply))
 
 
 @pytest.mark.parametrize("reentrant", MODES)

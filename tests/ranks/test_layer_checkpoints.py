@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import syncnorm
+from tests.support.checkpointing import WithoutContext
 from tests.support.reference import assert_matches, make_layer
 
 pytestmark = [
@@ -57,23 +58,6 @@ def local(body, x):
 def offloaded(body, x):
     with torch.autograd.graph.save_on_cpu():
         return body(x)
-
-
-class WithoutContext(torch.autograd.Function):
-    """Checkpointing whose forward has no `ctx` to leave a note on."""
-
-    @staticmethod
-    def forward(body, x):
-        return body(x)
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.body, ctx.x = inputs[0], inputs[1].detach().requires_grad_()
-
-    @staticmethod
-    def backward(ctx, dy):
-        with torch.enable_grad():
-            return None, *torch.autograd.grad(ctx.body(ctx.x), ctx.x, dy)
 
 
 COMPUTING = {"gradient": gradient, "saliency": saliency}
