@@ -76,19 +76,17 @@ class Kernels:
         self.normalize = launcher("normalize", forward=True, sums=False)
         self.sum_gradient = launcher("sum_gradient", forward=False, sums=True)
         self.propagate = launcher("propagate", forward=False, sums=False)
+        self._mask_words = -(-outer * channels * inner // 64)
+        grid, block = (-(-8 * self._mask_words // geometry.THREADS),), (geometry.THREADS,)
+        self._pack_mask = runtime.launcher(mask_source(), "pack_mask", device, grid, block)
         size = 2 + 4 * channels + 2 * max(partial_sums)  # as channels.cuh divides it
         self.scratch = partial(runtime.scratch, device, size)
 
     def prepare_mask(self, mask: Tensor) -> Tensor:
-        outer, channels, inner = self._shape
-        if outer == 0:
+        if self._shape[0] == 0:
             return torch.zeros(_MASK_HEADER, dtype=torch.int64, device=self._device)
-        words = -(-outer * channels * inner // 64)
-        packed = torch.empty(_MASK_HEADER + words, dtype=torch.int64, device=self._device)
+        packed = torch.empty(_MASK_HEADER + self._mask_words, dtype=torch.int64, device=self._device)
         count, first = mask.sum(), mask.view(torch.uint8).argmax()
         addresses = [tensor.data_ptr() for tensor in (packed, mask, count, first)]
-        grid, block = (-(-8 * words // geometry.THREADS),), (geometry.THREADS,)
-        runtime.launcher(mask_source(), "pack_mask", self._device, grid, block)(
-            MASK.pack(*addresses, *self._shape)
-        )
+        self._pack_mask(MASK.pack(*addresses, *self._shape))
         return packed
