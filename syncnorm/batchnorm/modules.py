@@ -11,7 +11,7 @@ from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from syncnorm.batchnorm import naming
-from syncnorm.batchnorm.autograd import batch_norm
+from syncnorm.batchnorm.autograd import NO_BUFFERS, batch_norm
 from syncnorm.batchnorm.checks import Settings, slope_of
 from syncnorm.batchnorm.site import Site
 
@@ -126,7 +126,7 @@ class SyncBatchNorm(_BatchNorm):
         except KeyError:  # parametrized, pruned or swapped for a plain tensor
             weight, bias, batches = self.weight, self.bias, self.num_batches_tracked
             mean, var = self.running_mean, self.running_var
-        site, buffers = None, (None, None, None)  # type: Any, Any
+        site, buffers = None, NO_BUFFERS  # type: Any, Any
         own_site = self._site
         if self.training and not self.use_global_stats:
             site = own_site

@@ -136,9 +136,8 @@ def int8_inference(
     slope: float | None,
 ) -> Tensor:
     tensors = x, weight, bias, residual, mask, running_mean, running_var, None
-    return passes.forward(plan_for(*tensors, Settings(False, 0.0, eps, slope, True)), None, *tensors, False)[
-        0
-    ]
+    plan = plan_for(*tensors, Settings(False, 0.0, eps, slope, True))
+    return passes.forward(plan, None, *tensors, False)[0]
 
 
 int8_inference.register_fake(lambda x, *_: torch.empty_like(x))
