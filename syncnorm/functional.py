@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from syncnorm.batchnorm import autograd
-from syncnorm.batchnorm.checks import Settings, slope_of
+from syncnorm.batchnorm.checks import slope_of
 from syncnorm.batchnorm.site import functional_site
 from syncnorm.lrn import local_response_norm
 
@@ -39,10 +39,8 @@ def batch_norm(
         raise TypeError(
             "momentum must be a number here: a cumulative average needs the module's batch counter"
         )
-    settings = Settings(
-        bool(training), momentum, eps, slope_of(activation, negative_slope), unbiased_running_var
-    )
+    options = bool(training), momentum, eps, slope_of(activation, negative_slope), unbiased_running_var
     site = functional_site(process_group) if training else None
     return autograd.batch_norm(
-        input, weight, bias, residual, mask, (running_mean, running_var, None), settings, site
+        input, weight, bias, residual, mask, (running_mean, running_var, None), options, site
     )

@@ -5,19 +5,22 @@ These are private torch functions, kept in one place.
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function")
 
 _PLAIN = Tensor.__torch_dispatch__
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+_graph_task = torch._C._current_graph_task_id
 
 
 def is_transformed() -> bool:
@@ -51,28 +54,37 @@ def is_traced(x: Tensor) -> bool:
     )
 
 
-def guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
+def guard(*tensors: Tensor) -> Callable[..., bool]:
     """Tells whether other tensors have the types, shapes, strides, dtypes and devices of these.
 
     It is also false if autocast, torch.func or torch.jit.trace has begun or ended since.
     """
-    if not all([isinstance(tensor, Tensor) for tensor in tensors]):
-        return None
     guards = torch._C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
     )
     return guards.check
 
 
-def escapes_guards(x: Tensor, other: Tensor | None) -> bool:
+def escapes_guards(x: Tensor, second: Tensor | None, third: Tensor | None) -> bool:
     """The kinds of tracing that `guard` may not notice, and nested tensors, on which it aborts."""
     return (
-        torch.compiler.is_compiling()
+        is_dynamo_compiling()
         or forward_ad._current_level >= 0
         or dispatch_modes() > 0
         or x.is_nested
-        or (other is not None and other.is_nested)
+        or (second is not None and second.is_nested)
+        or (third is not None and third.is_nested)
     )
+
+
+def quick_allocator(
+    shape: Sequence[int], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor] | None:
+    """Inductor's way past the dispatcher, on the CPU. Deterministic mode must still fill new tensors."""
+    if device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
+        return None
+    allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+    return partial(allocate, tuple(shape), strides, dtype)
 
 
 # A dispatch mode sees a pass's allocations but not the kernel that fills them. Selective checkpointing
@@ -105,7 +117,7 @@ def constant_when_compiled(function: Function) -> Function:
 
 def in_backward() -> bool:
     """A forward that runs now is activation checkpointing's second run of it."""
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task() != -1
 
 
 def frames() -> Iterator[FrameType]:

@@ -1,42 +1,21 @@
-"""Runs one call in eager mode, and ties its two passes into autograd."""
+"""Runs one call in eager mode, and ties its two passes into autograd.
 
+On small inputs, finding a name in one of torch's large modules shows in the time, so they are imported.
+"""
+
+from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from syncnorm import tracing
 from syncnorm.batchnorm import higher_order, passes
-from syncnorm.batchnorm.checks import Settings
-from syncnorm.batchnorm.passes import Peers
-from syncnorm.batchnorm.plan import Plan, Recent, plan_for
+from syncnorm.batchnorm.checks import Options, Settings
+from syncnorm.batchnorm.passes import NO_BUFFERS, Buffers
+from syncnorm.batchnorm.plan import Recent, plan_for, recent_like
 from syncnorm.batchnorm.site import Site
-
-Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # running_mean, running_var, num_batches_tracked
-NO_BUFFERS = None, None, None
-
-
-def prepare(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mask: Tensor | None,
-    buffers: Buffers,
-    settings: Settings,
-    site: Site | None,
-    plan: Plan | None = None,
-) -> tuple[Plan, Peers | None, Tensor | None, bool]:
-    """Checks a call that has no `plan` yet. Settles its peers, its mask and whether it updates buffers."""
-    if site is not None and site.idle:
-        plan, mask = None, x.new_zeros(x.shape[:1] + x.shape[2:], dtype=torch.bool)
-    if plan is None:
-        plan = plan_for(x, weight, bias, residual, mask, *buffers, settings)
-    if site is None:
-        return plan, None, mask, False
-    recomputing = tracing.in_backward()
-    group = site.group(recomputing)
-    return plan, None if group is None else (site, group), mask, not recomputing and site.collected is None
+from syncnorm.tracing import escapes_guards, has_storage, in_backward, increment_versions
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -49,11 +28,9 @@ class _BatchNorm(torch.autograd.Function):
         residual: Tensor | None,
         prepared: Any,
     ) -> Tensor:
-        plan, peers, mask, (mean, var, batches) = prepared
-        y, saved, gates = passes.forward(
-            plan, peers, x, weight, bias, residual, mask, mean, var, batches, True
-        )
-        ctx.save_for_backward(x, weight, mask, gates)
+        plan, peers, mask, buffers = prepared
+        y, saved, gates = passes.forward(plan, peers, x, weight, bias, residual, mask, buffers, True)
+        ctx.to_save = x, weight, mask, gates  # all that `save_for_backward` does
         ctx.call = plan, peers, saved
         return y
 
@@ -64,12 +41,18 @@ class _BatchNorm(torch.autograd.Function):
         if (x.numel(), x.dtype, x.get_device()) != plan.input_kind:
             raise RuntimeError("the input that batch norm saved came back with another size, dtype or device")
         wanted = ctx.needs_input_grad
-        if torch.is_grad_enabled() or not tracing.has_storage(dy):
+        if is_grad_enabled() or not has_storage(dy):
             return *higher_order.backward(plan, peers, dy, x, weight, mask, saved, gates, wanted), None
-        return *passes.backward(plan, peers, dy, x, mask, saved, gates, wanted), None
+        dx, dweight, dbias, dresidual = passes.backward(plan, peers, dy, x, mask, saved, gates, wanted)
+        return dx, dweight, dbias, dresidual, None
 
 
 _apply = tracing.lean_apply(_BatchNorm)
+
+
+def no_positions(x: Tensor) -> Tensor:
+    """The mask of a rank that has run out of batches."""
+    return x.new_zeros(x.shape[:1] + x.shape[2:], dtype=torch.bool)
 
 
 def batch_norm(
@@ -79,45 +62,53 @@ def batch_norm(
     residual: Tensor | None,
     mask: Tensor | None,
     buffers: Buffers,
-    settings: Settings,
+    options: Options,
     site: Site | None,
     recent: Recent | None = None,
 ) -> Tensor:
     """`site` is given for a training call, which synchronizes and updates whatever buffers it has."""
-    # A guard takes tensors alone, so the optional ones that are absent are told by the `form`.
-    tensors: tuple[Tensor | None, ...] = (x, weight, bias) + (buffers[:2] if buffers[2] is None else buffers)
-    if residual is not None:
-        tensors += (residual,)
-    form, plan = (settings, len(tensors), residual is None, mask is None), None
-    if recent is not None and not tracing.escapes_guards(x, residual):
-        recent_form, matches, recent_plan = recent.call
-        if form == recent_form and matches(*tensors):
-            plan = recent_plan
+    mean, var, batches = buffers
+    plan = None
+    if not escapes_guards(x, residual, mask):
+        if site is not None and site.idle:
+            mask = no_positions(x)
+        # A guard takes tensors alone. The `form` tells which ones are given, and holds the other arguments.
+        tensors: tuple[Any, ...] = x, weight, bias, residual, mask, mean, var, batches
+        form = (
+            True, weight is not None, bias is not None, residual is not None, mask is not None,
+            mean is not None, var is not None, batches is not None, options,
+        )  # fmt: skip
+        recent = recent or recent_like(id(weight if mean is None else mean), form)
+        recent_form, matches, plan = recent.call
+        if form != recent_form or not matches(*compress(tensors, form)):
+            plan = None
     if plan is None:
         if residual is not None and residual.dtype != x.dtype and torch.is_autocast_enabled(x.device.type):
-            residual, recent = residual.to(x.dtype), None
+            return batch_norm(x, weight, bias, residual.to(x.dtype), mask, buffers, options, site, recent)
         if tracing.is_traced(x):
             from syncnorm.batchnorm import traced
 
-            return traced.batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
+            return traced.batch_norm(x, weight, bias, residual, mask, buffers, Settings(*options), site)
         if tracing.dispatch_modes():
             with tracing.without_dispatch_modes():
-                return batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
-        plan = plan_for(x, weight, bias, residual, mask, *buffers, settings)
-        if recent is not None and mask is None and (guard := tracing.guard(*tensors)):
-            recent.call = form, guard, plan
-    plan, peers, mask, updating = prepare(x, weight, bias, residual, mask, buffers, settings, site, plan)
-    collected = None
-    if site is not None and not updating:
-        buffers, collected = NO_BUFFERS, site.collected
-    if collected is None and torch.is_grad_enabled() and plan.variant.dtype is not torch.int8:
+                return batch_norm(x, weight, bias, residual, mask, buffers, options, site, recent)
+        plan = plan_for(x, weight, bias, residual, mask, *buffers, Settings(*options))
+        recent.call = form, tracing.guard(*compress(tensors, form)), plan  # type: ignore[union-attr]
+    peers = collected = None
+    updating = site is not None and mean is not None
+    if site is not None:
+        recomputing = in_backward()
+        peers, collected = site.peers(recomputing), site.collected
+        if recomputing or collected is not None:
+            buffers, updating = NO_BUFFERS, False
+    if collected is None and is_grad_enabled() and plan.differentiable:
         y = _apply(x, weight, bias, residual, (plan, peers, mask, buffers))
     else:
         y, saved, _ = passes.forward(
-            plan, peers, x, weight, bias, residual, mask, *buffers, collected is not None
+            plan, peers, x, weight, bias, residual, mask, buffers, collected is not None
         )
         if collected is not None and saved is not None:
             collected.append(saved)
-    if updating and buffers[0] is not None:
-        tracing.increment_versions(buffers if buffers[2] is not None else buffers[:2])  # type: ignore[arg-type]
+    if updating:
+        increment_versions(buffers if batches is not None else buffers[:2])  # type: ignore[arg-type]
     return y

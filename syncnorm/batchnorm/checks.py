@@ -20,6 +20,10 @@ class Settings(NamedTuple):
     unbiased: bool
 
 
+# The same fields in a plain tuple, which is built several times faster.
+Options = tuple[bool, float | None, float, float | None, bool]
+
+
 def slope_of(activation: str | None, negative_slope: float) -> float | None:
     if activation is None:
         return None

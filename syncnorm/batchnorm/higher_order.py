@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from syncnorm.batchnorm import passes
-from syncnorm.batchnorm.passes import Peers
+from syncnorm.batchnorm.peers import Peers
 from syncnorm.batchnorm.plan import Plan
 
 
@@ -16,8 +16,7 @@ class _SumOverRanks(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, peers: Peers, order: int) -> Tensor:
         ctx.next = peers, order + 1
         phase = "backward with create_graph" if order == 1 else f"derivative of order {order}"
-        site, group = peers
-        return site.exchange(group, phase, values.numel()).sum(values)
+        return peers.exchange(phase, values.numel()).sum(values)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -26,12 +25,12 @@ class _SumOverRanks(torch.autograd.Function):
 
 def _open_gates(plan: Plan, x: Tensor, mask: Tensor | None, saved: Tensor, gates: Tensor | None) -> Tensor:
     """Where the activation let its input through, exactly as the kernels decided it."""
-    frozen_relu = replace(plan, settings=plan.settings._replace(batch_statistics=False, slope=0.0))
+    frozen_relu = replace(plan, batch_statistics=False, slope=0.0)
     residual_only = False, False, False, True
     with torch.no_grad():
-        gated = passes.backward(frozen_relu, None, torch.ones_like(x), x, mask, saved, gates, residual_only)[
-            3
-        ]
+        *_, gated = passes.backward(
+            frozen_relu, None, torch.ones_like(x), x, mask, saved, gates, residual_only
+        )
     assert gated is not None
     return gated != 0
 

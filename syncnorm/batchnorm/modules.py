@@ -11,8 +11,9 @@ from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from syncnorm.batchnorm import naming
-from syncnorm.batchnorm.autograd import NO_BUFFERS, batch_norm
-from syncnorm.batchnorm.checks import Settings, slope_of
+from syncnorm.batchnorm.autograd import batch_norm
+from syncnorm.batchnorm.checks import slope_of
+from syncnorm.batchnorm.passes import NO_BUFFERS
 from syncnorm.batchnorm.site import Site
 
 _USUAL_RANKS = (2, 3, 4, 5)
@@ -135,11 +136,11 @@ class SyncBatchNorm(_BatchNorm):
         elif self.use_global_stats is not False:
             buffers = mean, var, None
         batch_statistics = site is not None or (buffers[0] is None and not self.use_global_stats)
-        settings = Settings(batch_statistics, self.momentum, self.eps, slope, self.unbiased_running_var)
+        options = batch_statistics, self.momentum, self.eps, slope, self.unbiased_running_var
         # Where there are tensors, their size counts: pruning leaves `num_features` stale.
         if weight is None and buffers[0] is None and input.shape[1] != self.num_features:
             raise ValueError(f"the layer has {self.num_features} channels, but the input is {input.shape}")
-        return batch_norm(input, weight, bias, residual, mask, buffers, settings, site, own_site.recent)
+        return batch_norm(input, weight, bias, residual, mask, buffers, options, site, own_site.recent)
 
     def _check_input_dim(self, input: Tensor) -> None:
         rank, ranks = input.dim(), self._input_ranks

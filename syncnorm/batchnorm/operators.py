@@ -11,9 +11,10 @@ from torch import Tensor
 
 from syncnorm import tracing
 from syncnorm.batchnorm import passes
-from syncnorm.batchnorm.autograd import NO_BUFFERS, Buffers, prepare
+from syncnorm.batchnorm.autograd import no_positions
 from syncnorm.batchnorm.checks import Settings
 from syncnorm.batchnorm.moments import update_running
+from syncnorm.batchnorm.passes import NO_BUFFERS, Buffers
 from syncnorm.batchnorm.plan import gate_words, plan_for
 from syncnorm.batchnorm.site import Site
 from syncnorm.comm import resolve
@@ -40,14 +41,17 @@ def _forward(
 ) -> list[Tensor]:
     """y, the saved state, the gates, the key that backward exchanges under, and whether to update buffers."""
     site = None if key is None else Site.numbered(key.tolist())  # type: ignore[arg-type]
-    plan, peers, mask, updating = prepare(
-        x, weight, bias, residual, mask, NO_BUFFERS, _settings(eps, slope), site
-    )
-    y, saved, gates = passes.forward(plan, peers, x, weight, bias, residual, mask, *NO_BUFFERS, True)
+    if site is not None and site.idle:
+        mask = no_positions(x)
+    plan = plan_for(x, weight, bias, residual, mask, *NO_BUFFERS, _settings(eps, slope))
+    recomputing = tracing.in_backward()
+    peers = None if site is None else site.peers(recomputing)
+    updating = site is not None and not recomputing and site.collected is None
+    y, saved, gates = passes.forward(plan, peers, x, weight, bias, residual, mask, NO_BUFFERS, True)
     assert saved is not None
     if site is not None and site.collected is not None:
         site.collected.append(saved.clone())
-    route = torch.full((), peers[0].number if peers else _ALONE, device="cpu")
+    route = torch.full((), peers.number if peers else _ALONE, device="cpu")
     gates = x.new_empty(0, dtype=torch.int64) if gates is None else gates
     return [y, saved, gates, route, x.new_full((), updating, dtype=torch.bool)]
 
@@ -86,7 +90,7 @@ def _backward(
     if (number := route.tolist()) != _ALONE:
         site = Site.numbered(number)  # type: ignore[arg-type]
         group = resolve(site.process_group)
-        peers = None if group is None else (site, group)
+        peers = None if group is None else site.meet(group)
     gradients = passes.backward(
         plan, peers, dy, x, mask, saved, gates if plan.gate_words else None, tuple(wanted)
     )
@@ -135,9 +139,9 @@ def int8_inference(
     eps: float,
     slope: float | None,
 ) -> Tensor:
-    tensors = x, weight, bias, residual, mask, running_mean, running_var, None
-    plan = plan_for(*tensors, Settings(False, 0.0, eps, slope, True))
-    return passes.forward(plan, None, *tensors, False)[0]
+    tensors, buffers = (x, weight, bias, residual, mask), (running_mean, running_var, None)
+    plan = plan_for(*tensors, *buffers, Settings(False, 0.0, eps, slope, True))
+    return passes.forward(plan, None, *tensors, buffers, False)[0]
 
 
 int8_inference.register_fake(lambda x, *_: torch.empty_like(x))

@@ -88,14 +88,14 @@ def _collecting(model: nn.Module, layers: list[SyncBatchNorm]) -> Iterator[None]
 
 def _in_step(batches: Iterable[Any], device: torch.device) -> Iterator[tuple[Any, bool]]:
     """This rank's batches, then its last one again, marked idle, for as long as another rank has more."""
-    site, remaining, end = functional_site(None), iter(batches), object()
-    group, last = site.group(False), end
+    remaining, end = iter(batches), object()
+    peers, last = functional_site(None).peers(False), end
     while True:
         batch = next(remaining, end)
         last = last if batch is end else batch
         votes = torch.tensor([batch is not end, last is end], dtype=torch.float64, device=device)
-        if group is not None:
-            votes = site.exchange(group, "next batch of recompute_stats", 2).sum(votes)
+        if peers is not None:
+            votes = peers.exchange("next batch of recompute_stats", 2).sum(votes)
         busy, without_any = votes.tolist()
         if without_any:
             raise ValueError("recompute_stats needs at least one batch on every rank")

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from syncnorm import comm, tracing
 from syncnorm.batchnorm import naming, scope
+from syncnorm.batchnorm.peers import Peers
 from syncnorm.batchnorm.plan import Recent
+from syncnorm.comm import resolve
 
 _numbers = itertools.count()
 _by_number: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
@@ -34,7 +36,7 @@ class Site:
         self.idle = False  # this rank has run out of batches, and adds nothing to the statistics
         self.recent = Recent()
         self._layer = None if layer is None else weakref.ref(layer)
-        self._exchanges: dict[tuple[Any, str, int], comm.Exchange] = {}
+        self.met: dict[comm.Group, Peers] = {}
         _by_number[self.number] = self
 
     def renewed(self, process_group: Any, layer: nn.Module) -> "Site":
@@ -52,22 +54,22 @@ class Site:
     def numbered(number: int) -> "Site":
         return _by_number[number]
 
-    def group(self, recomputing: bool) -> "comm.Group | None":
+    def peers(self, recomputing: bool) -> Peers | None:
         """The ranks that share this call's statistics, or None for this rank alone."""
         if (recomputing or scope.current.block is not None) and scope.is_local(self):
             return None
-        if isinstance(self.process_group, LostGroup):
+        if type(self.process_group) is LostGroup:
             raise RuntimeError(
                 f"{self.label()} synchronized over a communicator or process group, which pickling "
                 "cannot keep. Set its `process_group` again, or call syncnorm.convert(model, process_group)."
             )
-        return comm.resolve(self.process_group)
+        group = resolve(self.process_group)
+        return None if group is None else self.met.get(group) or self.meet(group)
 
-    def exchange(self, group: "comm.Group", phase: str, width: int) -> "comm.Exchange":
-        exchange = self._exchanges.get((group, phase, width))
-        if exchange is None:
-            exchange = self._exchanges[group, phase, width] = group.exchange(self.label(), phase, width)
-        return exchange
+    def meet(self, group: comm.Group) -> Peers:
+        if group not in self.met:
+            self.met[group] = Peers(group, self.label(), self.number)
+        return self.met[group]
 
     def label(self) -> str:
         layer = None if self._layer is None else self._layer()

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from syncnorm import tracing
 from syncnorm.batchnorm import operators
-from syncnorm.batchnorm.autograd import Buffers
 from syncnorm.batchnorm.checks import Settings, check_call
+from syncnorm.batchnorm.passes import Buffers
 from syncnorm.batchnorm.site import Site
 
 
@@ -50,7 +50,7 @@ def batch_norm(
 def _is_ordinary(settings: Settings, site: Site) -> bool:
     """Whether this training call is what torch's own layer would do, now and whenever it is replayed."""
     recorded = tracing.is_exporting() or torch.jit.is_tracing()
-    return not recorded and settings.unbiased and settings.momentum is not None and site.group(False) is None
+    return not recorded and settings.unbiased and settings.momentum is not None and site.peers(False) is None
 
 
 def _in_torch_operators(

@@ -131,7 +131,7 @@ def _exchanges_alone(team: Team, case: Case, images: Tensor, transport: str) -> 
     with team.exchanging(transport):
         models.training_step(model, images, case.dtype)()
     sites = [layer._site for layer in model.modules() if isinstance(layer, syncnorm.SyncBatchNorm)]
-    widths = [width for site in sites for _, _, width in site._exchanges]
+    widths = [width for site in sites for peers in site.met.values() for _, width in peers.exchanges]
     group = comm.connect(transport)
     messages = [group.exchange("the benchmark", "exchange", width).open(team.device) for width in widths]
 

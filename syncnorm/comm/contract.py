@@ -22,7 +22,8 @@ class Message(Protocol):
 class Exchange(Protocol):
     """One phase of one layer. Ranks that meet in different exchanges fail; their doubles never mix."""
 
-    def open(self, device: torch.device) -> Message: ...
+    def open(self, device: torch.device) -> Message:
+        """The message for the current stream. For the CPU it is always the same one."""
 
     def sum(self, values: Tensor) -> Tensor:
         """All ranks' float64 `values` added, as a new tensor on the same device."""

@@ -21,3 +21,6 @@ class Record:
 
     def unpack(self, packed: bytes) -> Any:
         return self._fields._make(self._struct.unpack(packed))
+
+    def replace(self, packed: bytes, **fields: float) -> bytes:
+        return self.pack(*self.unpack(packed)._replace(**fields))
