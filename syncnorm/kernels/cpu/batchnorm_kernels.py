@@ -249,7 +249,8 @@ def propagate(stored: type, activated: bool, leaky: bool, residual: bool, masked
                 fill(table, MEAN_GRADIENT, channel, call.channels - channel, (0.0 - average) * gain)
         state = (
             Fusion(activated, leaky, residual, masked, call.slope, call.mask + 8 * BITS, call.gates),
-            pointer(call.x, stored),
+            # With fixed statistics x may not matter, and reading dy twice costs no memory traffic.
+            pointer(call.x if call.total or (activated and not residual) else call.dy, stored),
             pointer(call.dy, stored),
             pointer(call.dx, stored),
             pointer(call.dresidual, stored),
