@@ -61,9 +61,9 @@ def recent_like(*kind: Any) -> Recent:
     return Recent()
 
 
-def gate_words(x: Tensor, residual: bool, slope: float | None) -> int:
-    """The int64 words that backward needs to know where the activation closed."""
-    return x.numel() // 64 + 2 if residual and slope is not None else 0
+def gate_words(x: Tensor) -> int:
+    """The int64 words that tell backward where the activation closed, if a residual was added."""
+    return x.numel() // 64 + 2
 
 
 @lru_cache(maxsize=256)
@@ -136,7 +136,7 @@ def plan_for(
         slope=settings.slope or 0.0,
         eps=settings.eps,
         momentum=CUMULATIVE if settings.momentum is None else settings.momentum,
-        gate_words=gate_words(x, variant.residual, settings.slope),
+        gate_words=gate_words(x) if variant.gate == "stored" else 0,
         forward_route=("forward", 1 + backend.sum_rows * layout.channels, x.device),
         backward_route=("backward", 2 * layout.channels, x.device),
         new_activation=quick if type(x) is Tensor else None,

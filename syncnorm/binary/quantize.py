@@ -1,9 +1,11 @@
 """From real weights to the mix of real and binary filters, with a straight-through gradient."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from syncnorm import kernels
+from syncnorm import custom_ops, kernels
 from syncnorm.binary import replay
 from syncnorm.binary.state import Draw, next_draw
 from syncnorm.kernels.binary import QUANTIZE
@@ -20,12 +22,12 @@ def is_plain(tensor: Tensor) -> bool:
 def mixed_weight(weight: Tensor, state: Tensor, training: bool) -> Tensor:
     """The weights that one forward uses, already in autocast's dtype so that no cast follows."""
     if torch.compiler.is_compiling():
-        return _operator(weight, state, training, replay.new_site(), _result_dtype(weight))
+        return _traced(weight, state, training, replay.new_site(), _result_dtype(weight))
     if is_transformed():
         real = weight.detach()
         return _operator(real, state, training, 0, weight.dtype) + (weight - real)
     if not is_plain(weight) or dispatch_modes():
-        return _operator(weight, state, training, 0, None)
+        return _traced(weight, state, training, 0, None)
     filters = weight.shape[0]
     draw = next_draw(state, filters, training)
     if draw.kept == filters:
@@ -85,15 +87,24 @@ def _result_dtype(weight: Tensor) -> torch.dtype:
     return weight.dtype
 
 
+def _fake(weight: Tensor, state: Tensor, training: bool, site: int, dtype: torch.dtype | None) -> Tensor:
+    return torch.empty_like(_by_filter(weight), dtype=dtype)
+
+
 # For tracers. It hides its write to `state`, because checkpointing refuses a declared one.
-@torch.library.custom_op("syncnorm::binary_weight", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+@custom_ops.opaque("mixed_weight_pass", _fake, torch.Tag.cudagraph_unsafe)
 def _operator(weight: Tensor, state: Tensor, training: bool, site: int, dtype: torch.dtype | None) -> Tensor:
     return quantize(weight, next_draw(state, len(weight), training, site), dtype or weight.dtype)
 
 
-@_operator.register_fake
-def _(weight: Tensor, state: Tensor, training: bool, site: int, dtype: torch.dtype | None) -> Tensor:
-    return torch.empty_like(_by_filter(weight), dtype=dtype)
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        return _operator(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None, None, None, None
 
 
-_operator.register_autograd(lambda ctx, gradient: (gradient, None, None, None, None))
+_traced = custom_ops.differentiable("mixed_weight", _operator, _StraightThrough)
