@@ -15,6 +15,9 @@ from syncnorm.bench.cases import COMPILED, PASSES, SUITES, TORCH_COMPILED, Case,
 from syncnorm.bench.request import Request
 from syncnorm.bench.team import Team
 
+# A core's speed swings most on small inputs, and the worst case is the least of many such medians.
+_SMALL_BYTES, _SMALL_SECONDS = 512 << 10, 0.2
+
 
 def run(request: Request) -> int:
     """Returns this process's rank."""
@@ -55,7 +58,11 @@ def _measure(team: Team, request: Request, suite: str, case: Case) -> dict[str, 
     contender = layers.contender if case.feature in PASSES else steps.contender
     builders = {name: functools.partial(contender, team, case, name) for name in case.contenders}
     seconds = SUITES[suite].seconds / (1 if request.full else 3)
-    return timing.race(team, builders, min(seconds, 1) if team.gpu else seconds, SUITES[suite].memory)
+    if team.gpu:
+        seconds = min(seconds, 1)
+    elif request.full and case.bytes <= _SMALL_BYTES:
+        seconds = max(seconds, _SMALL_SECONDS)
+    return timing.race(team, builders, seconds, SUITES[suite].memory)
 
 
 def _longest(ranks: list[timing.Result]) -> timing.Result:
