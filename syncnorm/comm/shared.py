@@ -20,7 +20,7 @@ import numpy as np
 from syncnorm.comm.channel import FIRST_GUESS
 from syncnorm.kernels.cpu.runtime import compile_kernel, launcher, unpack
 from syncnorm.kernels.cpu.simd import ALL, LANES, first, vector
-from syncnorm.kernels.cpu.simd_memory import fence, load, pointer, poll, store, stream
+from syncnorm.kernels.cpu.simd_memory import fence, load, pointer, poll, prefetch, store, stream
 from syncnorm.kernels.record import Record
 
 Wait = Callable[[Callable[[], bool]], None]  # calls its argument until that is true
@@ -29,6 +29,7 @@ FOLDER = "/dev/shm"
 LONGEST = -(-FIRST_GUESS // LANES) * LANES  # doubles in a slot
 _COUNT_BYTES = 128  # processors fetch cache lines in pairs
 AREA_BYTES = _COUNT_BYTES + 2 * 8 * LONGEST
+_AHEAD = 160  # doubles; a message is too short for the processor's own prefetching to get up to speed
 _POLLS = 200_000  # about 0.1 ms of spinning, after which the caller decides how to wait
 
 _CALL = Record("Exchange", "memory rank ranks polls pending length local total")
@@ -60,7 +61,10 @@ def exchange() -> Callable[[Any], None]:
                 if rank == call.rank:
                     sums += load(local, at, lanes)
                 else:
-                    sums += load(pointer(call.memory + rank * AREA_BYTES + slot, np.float64), at, ALL)
+                    posted = pointer(call.memory + rank * AREA_BYTES + slot, np.float64)
+                    prefetch(posted, at + _AHEAD)
+                    prefetch(posted, at + _AHEAD + LANES // 2)
+                    sums += load(posted, at, ALL)
             store(total, at, sums, lanes)
         pending[0] = 0
 

@@ -15,14 +15,16 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 import torch
-from llvmlite import ir
 from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
+from torch import get_num_threads
 
+from syncnorm.kernels.cpu import calling
+from syncnorm.kernels.cpu.calling import call_kernel
 from syncnorm.kernels.record import Record
 
-Kernel = Callable[[bytes], None]
+Kernel = Callable[[bytes], object]
 
 # Fewer elements than this are not worth waking a thread for.
 ELEMENTS_PER_THREAD = 32768
@@ -30,6 +32,7 @@ ELEMENTS_PER_THREAD = 32768
 # A kernel whose tensors total more than this writes past the cache, where its output could not stay.
 STREAMING_BYTES = 16 << 20
 
+_KERNEL = types.void(types.voidptr)
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 helper = register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)
 
@@ -78,19 +81,17 @@ _TEAM_FIELDS, _TEAM_BYTES = _TEAM.dtype, _TEAM.dtype.itemsize
 
 
 @intrinsic
-def _call_past_team(_: Any, kernel: Any, record: Any) -> Any:
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
-        function = builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [args[1].type]).as_pointer())
-        builder.call(function, [builder.gep(args[1], [ir.IntType(64)(_TEAM_BYTES)])])
-
-    return types.void(kernel, record), lower
+def _address(_: Any, record: Any) -> Any:
+    return types.intp(record), lambda context, builder, _, args: builder.ptrtoint(
+        args[0], context.get_value_type(types.intp)
+    )
 
 
 def team_member() -> Callable[[Any], None]:
     def kernel(record: Any) -> None:
         team = unpack(record, _TEAM_FIELDS)
         _set_limit(types.int32(team.limit))
-        _call_past_team(team.kernel, record)
+        call_kernel(team.kernel, _address(record) + _TEAM_BYTES)
 
     return kernel
 
@@ -100,7 +101,7 @@ _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).pa
 
 
 @functools.cache
-def compile_kernel(build: Callable[..., Callable[[Any], None]], *options: Any) -> Any:
+def compile_kernel(build: Callable[..., Any], *options: Any, signature: Any = _KERNEL) -> Any:
     """Compiles `build(*options)`, which may close over plain constants only."""
     function = build(*options)
     # Numba notices neither edits to helpers nor other ranks writing its cache. With a file name of its
@@ -108,7 +109,6 @@ def compile_kernel(build: Callable[..., Callable[[Any], None]], *options: Any) -
     machine = numba.__version__, cpu_target.target_context.codegen().magic_tuple()
     digest = hashlib.sha256(repr((_SOURCES.digest(), machine, options)).encode()).hexdigest()[:16]
     function.__qualname__ = f"{build.__name__}_{digest}"
-    signature = types.void(types.voidptr)
     try:
         return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
     except (OSError, RuntimeError):  # nowhere to write
@@ -117,15 +117,15 @@ def compile_kernel(build: Callable[..., Callable[[Any], None]], *options: Any) -
 
 def launcher(compiled: Any, most_threads: int) -> Kernel:
     """Runs a compiled kernel on torch's current number of threads, up to `most_threads`."""
-    address = compiled.address
-    run_alone = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+    entry = compile_kernel(calling.entry, signature=calling.SIGNATURE)
+    run_alone = calling.builtin(entry.address, compiled.address)
     if most_threads <= 1:
         return run_alone
 
-    header = _TEAM.pack(most_threads, address)
+    header = _TEAM.pack(most_threads, compiled.address)
 
     def run(call: bytes) -> None:
-        threads = torch.get_num_threads()
+        threads = get_num_threads()
         if threads == 1:
             run_alone(call)
         else:
