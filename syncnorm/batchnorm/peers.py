@@ -1,12 +1,25 @@
 """Whom a synchronized call exchanges with, and under what name."""
 
+from dataclasses import dataclass
+from functools import cache
+
 import torch
 
 from syncnorm.comm import Exchange, Group, Message
 
-Route = tuple[str, int, torch.device]  # a phase, its number of doubles, and where the kernels run
-
 _CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """A kind of message. `route` makes each only once, so finding one compares no fields."""
+
+    phase: str
+    width: int
+    device: torch.device
+
+
+route = cache(Route)
 
 
 class Peers:
@@ -27,8 +40,7 @@ class Peers:
         return exchange
 
     def open(self, route: Route) -> Message:
-        phase, width, device = route
-        message = self.exchange(phase, width).open(device)
-        if device == _CPU:
+        message = self.exchange(route.phase, route.width).open(route.device)
+        if route.device == _CPU:
             self.on_cpu[route] = message
         return message

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from syncnorm import kernels, tracing
 from syncnorm.batchnorm.checks import Settings, check_call
-from syncnorm.batchnorm.peers import Route
+from syncnorm.batchnorm.peers import Route, route
 from syncnorm.kernels.batchnorm import CUMULATIVE, Kernels, Variant
 from syncnorm.layout import Layout
 
@@ -137,8 +137,8 @@ def plan_for(
         eps=settings.eps,
         momentum=CUMULATIVE if settings.momentum is None else settings.momentum,
         gate_words=gate_words(x) if variant.gate == "stored" else 0,
-        forward_route=("forward", 1 + backend.sum_rows * layout.channels, x.device),
-        backward_route=("backward", 2 * layout.channels, x.device),
+        forward_route=route("forward", 1 + backend.sum_rows * layout.channels, x.device),
+        backward_route=route("backward", 2 * layout.channels, x.device),
         new_activation=quick if type(x) is Tensor else None,
         new_saved=_vector_allocator(1 + 4 * layout.channels, torch.float64, x.device),
         new_parameter=_vector_allocator(layout.channels, variant.parameter_dtype, x.device),

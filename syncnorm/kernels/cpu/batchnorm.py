@@ -18,8 +18,7 @@ _MOST_THREADS = 256
 
 
 class _Scratch(threading.local):
-    size = 0
-    memory: Tensor
+    kept: tuple[int, Any] = 0, None  # the size, and the memory
 
 
 _scratch = _Scratch()
@@ -40,11 +39,12 @@ class Kernels:
         self._scratch_size = scratch_size(channels, inner, self._threads)
 
     def scratch(self) -> Tensor:
-        if _scratch.size < self._scratch_size:
+        size, memory = _scratch.kept
+        if size < self._scratch_size:
             with torch.inference_mode(False):
-                _scratch.memory = torch.zeros(self._scratch_size, dtype=torch.float64, device="cpu")
-            _scratch.size = self._scratch_size
-        return _scratch.memory
+                memory = torch.zeros(self._scratch_size, dtype=torch.float64, device="cpu")
+            _scratch.kept = self._scratch_size, memory
+        return memory
 
     def prepare_mask(self, mask: Tensor) -> Tensor:
         return spread(mask, *self._shape)
