@@ -65,22 +65,20 @@ def guard(*tensors: Tensor) -> Callable[..., bool]:
     return guards.check
 
 
-def escapes_guards(x: Tensor, second: Tensor | None, third: Tensor | None) -> bool:
+def escapes_guards(tensors: tuple[Any, ...]) -> bool:
     """The kinds of tracing that `guard` may not notice, and nested tensors, on which it aborts."""
-    return (
-        is_dynamo_compiling()
-        or forward_ad._current_level >= 0
-        or dispatch_modes() > 0
-        or x.is_nested
-        or (second is not None and second.is_nested)
-        or (third is not None and third.is_nested)
-    )
+    if is_dynamo_compiling() or forward_ad._current_level >= 0 or dispatch_modes():
+        return True
+    for tensor in tensors:  # noqa: SIM110 (a generator takes several times as long)
+        if tensor is not None and getattr(tensor, "is_nested", True):
+            return True
+    return False
 
 
 def quick_allocator(
     shape: Sequence[int], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor] | None:
-    """Inductor's way past the dispatcher, on the CPU. Deterministic mode must still fill new tensors."""
+    """Inductor's way past the dispatcher, on the CPU. Unlike deterministic mode, it fills nothing."""
     if device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
         return None
     allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]

@@ -69,7 +69,7 @@ def batch_norm(
     """`site` is given for a training call, which synchronizes and updates whatever buffers it has."""
     mean, var, batches = buffers
     plan = None
-    if not escapes_guards(x, residual, mask):
+    if not escapes_guards((x, residual, mask) if recent else (x, residual, mask, weight, bias, mean, var)):
         if site is not None and site.idle:
             mask = no_positions(x)
         # A guard takes tensors alone. The `form` tells which ones are given, and holds the other arguments.
@@ -83,7 +83,11 @@ def batch_norm(
         if form != recent_form or not matches(*compress(tensors, form)):
             plan = None
     if plan is None:
-        if residual is not None and residual.dtype != x.dtype and torch.is_autocast_enabled(x.device.type):
+        if (
+            isinstance(residual, Tensor)
+            and residual.dtype != x.dtype
+            and torch.is_autocast_enabled(x.device.type)
+        ):
             return batch_norm(x, weight, bias, residual.to(x.dtype), mask, buffers, options, site, recent)
         if tracing.is_traced(x):
             from syncnorm.batchnorm import traced

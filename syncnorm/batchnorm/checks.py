@@ -96,12 +96,12 @@ def _check_pair(
     for name, tensor in (first_name, first), (second_name, second):
         if tensor is None:
             continue
+        _check_memory(name, tensor, x)
         if tensor.shape != x.shape[1:2]:
             raise ValueError(
                 f"the input of shape {tuple(x.shape)} has {x.shape[1]} channels, "
                 f"but {name} has shape {tuple(tensor.shape)}"
             )
-        _check_memory(name, tensor, x)
         if tensor.dtype not in allowed:
             wanted = " or ".join([str(dtype) for dtype in allowed])
             raise TypeError(f"{name} has dtype {tensor.dtype}, but {x.dtype} input needs {wanted}")
@@ -126,16 +126,18 @@ def _check_buffers(running_mean: Tensor | None, running_var: Tensor | None, sett
 
 
 def _check_like(name: str, tensor: Tensor, x: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    _check_memory(name, tensor, x)
     if tensor.shape != shape:
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}, but input {tuple(x.shape)} needs {tuple(shape)}"
         )
-    _check_memory(name, tensor, x)
     if tensor.dtype != dtype:
         raise TypeError(f"{name} must have dtype {dtype}, not {tensor.dtype}")
 
 
 def _check_memory(name: str, tensor: Tensor, x: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a nested one or {tensor.layout}")
     if tensor.device != x.device:

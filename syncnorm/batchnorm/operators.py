@@ -43,7 +43,25 @@ def _fake_forward(x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) 
     ]
 
 
-@custom_ops.opaque("batch_norm_forward_pass", _fake_forward, _ON_HOST)
+def _save(ctx: Any, inputs: tuple[Any, ...], results: list[Tensor]) -> None:
+    x, weight, bias, residual, mask, _, eps, slope = inputs
+    _, _, saved, route, *gates = results
+    ctx.save_for_backward(x, weight, bias, mask, saved, route, gates[0] if gates else None)
+    ctx.mark_non_differentiable(*results[1:])
+    ctx.options = residual is not None, eps, slope
+    # A residual that nothing gates gets dy itself, which an operator may not return.
+    ctx.gated = slope is not None or mask is not None
+
+
+def _differentiate(ctx: Any, dy: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    needed = ctx.needs_input_grad
+    wanted = [*needed[:3], needed[3] and ctx.gated]
+    results = iter(_backward(dy, wanted, *ctx.options, *ctx.saved_tensors))
+    dx, dweight, dbias, dresidual = (next(results) if want else None for want in wanted)
+    return dx, dweight, dbias, dy if needed[3] and not ctx.gated else dresidual, None, None, None, None
+
+
+@custom_ops.define("batch_norm_forward", _fake_forward, _ON_HOST, save=_save, gradient=_differentiate)
 def _forward(
     x: Tensor,
     weight: Tensor | None,
@@ -80,7 +98,7 @@ def _fake_backward(dy: Tensor, wanted: list[bool], *arguments: Any) -> list[Tens
     ]
 
 
-@custom_ops.opaque("batch_norm_backward_pass", _fake_backward, _ON_HOST)
+@custom_ops.define("batch_norm_gradients", _fake_backward, _ON_HOST)
 def _backward(
     dy: Tensor,
     wanted: list[bool],
@@ -106,31 +124,7 @@ def _backward(
     return [gradient for gradient in gradients if gradient is not None]
 
 
-class _Training(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        x, weight, bias, residual, mask, _, eps, slope = inputs
-        y, updating, saved, route, *gates = _forward(*inputs)
-        ctx.save_for_backward(x, weight, bias, mask, saved, route, gates[0] if gates else None)
-        ctx.mark_non_differentiable(saved)
-        ctx.options = residual is not None, eps, slope
-        # A residual that nothing gates gets dy itself, which an operator may not return.
-        ctx.gated = slope is not None or mask is not None
-        return y, updating, saved
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad
-        wanted = [*needed[:3], needed[3] and ctx.gated]
-        results = iter(_backward(dy, wanted, *ctx.options, *ctx.saved_tensors))
-        dx, dweight, dbias, dresidual = (next(results) if want else None for want in wanted)
-        return dx, dweight, dbias, dy if needed[3] and not ctx.gated else dresidual, None, None, None, None
-
-
-_training = custom_ops.differentiable("batch_norm_training", _forward, _Training)
-
-
-@custom_ops.opaque("batch_norm_int8", lambda x, *_: torch.empty_like(x))
+@custom_ops.define("batch_norm_int8", lambda x, *_: torch.empty_like(x))
 def int8_inference(
     x: Tensor,
     weight: Tensor | None,
@@ -160,6 +154,6 @@ def batch_norm(
     key = None if site is None else site.key
     if x.is_meta:  # the key is on the CPU, and a mix of devices would send the call there
         key = None
-    y, updating, saved = _training(x, weight, bias, residual, mask, key, settings.eps, settings.slope)
+    y, updating, saved, *_ = _forward(x, weight, bias, residual, mask, key, settings.eps, settings.slope)
     update_running(*buffers, saved, updating, settings)
     return y

@@ -88,16 +88,20 @@ def plan_for(
     settings: Settings,
 ) -> Plan:
     # The key holds all that the checks read. It is spelled out because it is built on every call.
-    key = (
-        settings, type(x), x.shape, x.stride(), x.dtype, x.device,
-        weight is None or (weight.numel(), weight.stride(), weight.dtype, weight.get_device()),
-        bias is None or (bias.numel(), bias.stride(), bias.dtype, bias.get_device()),
-        mean is None or (mean.numel(), mean.stride(), mean.dtype, mean.get_device(), mean.requires_grad),
-        var is None or (var.numel(), var.stride(), var.dtype, var.get_device(), var.requires_grad),
-        batches is None or (batches.numel(), batches.dtype, batches.get_device()),
-        residual is None or (residual.shape, residual.layout, residual.dtype, residual.device),
-        mask is None or (mask.shape, mask.layout, mask.dtype, mask.device),
-    )  # fmt: skip
+    try:
+        key = (
+            settings, type(x), x.shape, x.stride(), x.dtype, x.device,
+            weight is None or (weight.numel(), weight.stride(), weight.dtype, weight.get_device()),
+            bias is None or (bias.numel(), bias.stride(), bias.dtype, bias.get_device()),
+            mean is None or (mean.numel(), mean.stride(), mean.dtype, mean.get_device(), mean.requires_grad),
+            var is None or (var.numel(), var.stride(), var.dtype, var.get_device(), var.requires_grad),
+            batches is None or (batches.numel(), batches.dtype, batches.get_device()),
+            residual is None or (residual.shape, residual.layout, residual.dtype, residual.device),
+            mask is None or (mask.shape, mask.layout, mask.dtype, mask.device),
+        )  # fmt: skip
+    except (AttributeError, RuntimeError):  # not a dense tensor, which the checks say more plainly
+        check_call(x, weight, bias, residual, mask, mean, var, batches, settings)
+        raise
     plan = kernels.plans.get(key)
     if plan is not None:
         return plan

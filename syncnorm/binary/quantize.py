@@ -1,7 +1,5 @@
 """From real weights to the mix of real and binary filters, with a straight-through gradient."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -22,12 +20,12 @@ def is_plain(tensor: Tensor) -> bool:
 def mixed_weight(weight: Tensor, state: Tensor, training: bool) -> Tensor:
     """The weights that one forward uses, already in autocast's dtype so that no cast follows."""
     if torch.compiler.is_compiling():
-        return _traced(weight, state, training, replay.new_site(), _result_dtype(weight))
+        return _operator(weight, state, training, replay.new_site(), _result_dtype(weight))
     if is_transformed():
         real = weight.detach()
         return _operator(real, state, training, 0, weight.dtype) + (weight - real)
     if not is_plain(weight) or dispatch_modes():
-        return _traced(weight, state, training, 0, None)
+        return _operator(weight, state, training, 0, None)
     filters = weight.shape[0]
     draw = next_draw(state, filters, training)
     if draw.kept == filters:
@@ -92,19 +90,8 @@ def _fake(weight: Tensor, state: Tensor, training: bool, site: int, dtype: torch
 
 
 # For tracers. It hides its write to `state`, because checkpointing refuses a declared one.
-@custom_ops.opaque("mixed_weight_pass", _fake, torch.Tag.cudagraph_unsafe)
+@custom_ops.define(
+    "binary_weight", _fake, torch.Tag.cudagraph_unsafe, gradient=lambda _, dw: (dw, None, None, None, None)
+)
 def _operator(weight: Tensor, state: Tensor, training: bool, site: int, dtype: torch.dtype | None) -> Tensor:
     return quantize(weight, next_draw(state, len(weight), training, site), dtype or weight.dtype)
-
-
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        return _operator(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, None, None, None, None
-
-
-_traced = custom_ops.differentiable("mixed_weight", _operator, _StraightThrough)

@@ -18,7 +18,7 @@ def normalize(x: Tensor, settings: Settings) -> Tensor:
         check_input(x, settings)
         if tracing.is_exporting() or tracing.is_transformed():
             return composite.forward(x, settings)
-        return _traced(x, None, *settings)
+        return _operator(x, None, *settings)
     if tracing.dispatch_modes():
         with tracing.without_dispatch_modes():
             return normalize(x, settings)
@@ -52,24 +52,20 @@ class _LocalResponseNorm(torch.autograd.Function):
 _apply = tracing.lean_apply(_LocalResponseNorm)
 
 
-@custom_ops.opaque("lrn_pass", lambda x, *_: torch.empty_like(x))
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+    ctx.settings = Settings(*inputs[2:])
+
+
+def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    return _gradient(dy, ctx.saved_tensors[0], ctx.settings), None, *[None] * len(ctx.settings)
+
+
+@custom_ops.define(
+    "local_response_norm", lambda x, *_: torch.empty_like(x), save=_save, gradient=_differentiate
+)
 def _operator(
     x: Tensor, dy: Tensor | None, before: int, after: int, alpha: float, beta: float, k: float, within: bool
 ) -> Tensor:
     """Either direction. Only forward is ever differentiated."""
     return passes.run(x, dy, Settings(before, after, alpha, beta, k, within))
-
-
-class _Traced(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dy: None, *settings: Any) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.settings = Settings(*settings)
-        return _operator(x, dy, *settings)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradient(dy, ctx.saved_tensors[0], ctx.settings), None, *[None] * len(ctx.settings)
-
-
-_traced = custom_ops.differentiable("lrn", _operator, _Traced)

@@ -30,6 +30,8 @@ def freed(tensor):
         ([X.to("meta")], {}, ValueError, "on device meta, but weight is on cpu"),
         ([X.to_sparse()], {}, TypeError, "must be a dense tensor"),
         ([X, X.to_sparse()], {}, TypeError, "must be a dense tensor"),
+        ([X, X.numpy()], {}, TypeError, "residual must be a tensor, not ndarray"),
+        ([X, None, [True, True]], {}, TypeError, "mask must be a tensor, not list"),
         ([X, X[:1]], {}, ValueError, r"residual has shape \(1, 4, 3, 3\)"),
         ([X, X.half()], {}, TypeError, "residual must have dtype torch.float32"),
         ([X, None, X.bool()], {}, ValueError, r"needs \(2, 3, 3\)"),
@@ -155,3 +157,12 @@ def test_a_tensor_that_is_not_dense_is_refused_after_one_that_is(convert, role):
     with pytest.raises((TypeError, RuntimeError)):
         layer(**tensors | {role: convert(tensors[role])})
     assert layer.num_batches_tracked == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("role", ["running_mean", "running_var", "weight", "bias"])
+def test_the_function_refuses_a_nested_vector_after_a_dense_one(role):
+    vectors = {name: torch.ones(4) for name in ("running_mean", "running_var", "weight", "bias")}
+    batch_norm(X, **vectors)
+    with pytest.raises(TypeError, match=f"{role} must be a dense tensor"):
+        batch_norm(X, **vectors | {role: torch.nested.nested_tensor([torch.ones(4)] * 2)})

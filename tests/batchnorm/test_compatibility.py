@@ -214,13 +214,8 @@ def test_the_operators_keep_torchs_rules():
 
     x, residual = (torch.randn(2, 4, 8, 4).transpose(1, 3).requires_grad_() for _ in range(2))
     weight, bias = (torch.randn(4, requires_grad=True) for _ in range(2))
-    for operator in operators._forward, operators._training:
-        inputs = [
-            tensor.detach() if operator is operators._forward else tensor
-            for tensor in (x, weight, bias, residual)
-        ]
-        outcome = torch.library.opcheck(operator, (*inputs, None, None, 1e-5, None))
-        assert set(outcome.values()) == {"SUCCESS"}
+    outcome = torch.library.opcheck(operators._forward, (x, weight, bias, residual, None, None, 1e-5, None))
+    assert set(outcome.values()) == {"SUCCESS"}
 
 
 def test_plain_python_needs_neither_mpi_nor_cuda_nor_a_writable_cache(tmp_path):

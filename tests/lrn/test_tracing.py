@@ -63,7 +63,7 @@ def test_the_operator_describes_its_results_truly():
     x = channels_last(torch.randn(2, 6, 5, 7))[:, :, ::2].requires_grad_()
     tests = ("test_schema", "test_faketensor", "test_autograd_registration")
     outcome = torch.library.opcheck(
-        torch.ops.syncnorm.lrn, (x, None, 2, 1, 0.5, 0.75, 1.0, False), test_utils=tests
+        torch.ops.syncnorm.local_response_norm, (x, None, 2, 1, 0.5, 0.75, 1.0, False), test_utils=tests
     )
     assert set(outcome.values()) == {"SUCCESS"}
 
