@@ -10,7 +10,7 @@ import torch
 
 from syncnorm import kernels
 from syncnorm.batchnorm import site
-from syncnorm.batchnorm.plan import Recent
+from syncnorm.batchnorm.plan import Recent, recent_like
 from syncnorm.kernels.cuda import runtime
 from tests.emulator import build, standins
 from tests.emulator.standins import KernelFault
@@ -58,6 +58,7 @@ class Gpu:
 
 def forget_plans():
     kernels.plans.clear()
+    recent_like.cache_clear()
     for known in site._by_number.values():
         known.recent = Recent()
 
