@@ -61,7 +61,7 @@ def _fusions(model: nn.Module) -> tuple[dict[nn.Module, list[str]], dict[nn.Modu
     reasons: dict[nn.Module, str] = {}
     obstacles: dict[nn.Module, str] = {}
     for caller in fusion.callers(model):  # outermost first
-        _, findings, obstacle = fusion.predict(caller)
+        _, findings, obstacle, _ = fusion.predict(caller)
         if obstacle:
             obstacles |= dict.fromkeys(caller.modules(), f"{type(caller).__name__}.forward {obstacle}")
         for layer, fusable, detail in findings:

@@ -119,7 +119,10 @@ def predict(module: nn.Module, training: bool | None = None) -> Analysis:
 def fuse(model: nn.Module) -> None:
     for module in callers(model):
         # Both modes are traced now, because that cannot be done under torch.compile.
-        variants = dict.fromkeys(predict(module, training).variant for training in (True, None, False))
+        analyses = [predict(module, True)]
+        if analyses[0].read_mode:
+            analyses += [predict(module, None), predict(module, False)]
+        variants = dict.fromkeys(analysis.variant for analysis in analyses)
         if any(variant and variant.run for variant in variants):
             _install(module, variants)
 

@@ -39,6 +39,7 @@ class Tracer:
         self.guards = Guards()
         self.root = Submodule(root, (), "self")
         self.tested_attributes: set[str] = set()
+        self.read_mode = False  # if not, a trace in another mode would be the same
         self._training = training
         self._self = self.graph.placeholder("module")  # fx would free `self` while paths still need it
         self._running = [root]
@@ -125,7 +126,7 @@ class Tracer:
             self.guards.require(f"hasattr({owner.source}, {name!r})", False)
             raise AttributeError(name)
         if name == "training" and self._training is not None:
-            value = self._training
+            value, self.read_mode = self._training, True
         source = f"getattr({owner.source}, {name!r}, ...)"
         if is_constant(value):
             self.guards.require_value(source, value)

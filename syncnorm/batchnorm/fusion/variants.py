@@ -21,6 +21,7 @@ class Analysis(NamedTuple):
     variant: Variant | None  # None if the module was not traced
     findings: list[patterns.Finding]
     obstacle: str | None = None
+    read_mode: bool = False
 
 
 def analyze(
@@ -33,8 +34,8 @@ def analyze(
         run = _function_of(tracer.graph) if any(finding.fused for finding in findings) else None
     except Exception as error:  # the forward's own code met a stand-in; it still runs as it is
         obstacle = str(error) if isinstance(error, Untraceable) else f"cannot be traced ({error!r})"
-        return Analysis(Variant(tracer.guards.compile(), None), [], obstacle)
-    return Analysis(Variant(tracer.guards.compile(), run), findings)
+        return Analysis(Variant(tracer.guards.compile(), None), [], obstacle, tracer.read_mode)
+    return Analysis(Variant(tracer.guards.compile(), run), findings, None, tracer.read_mode)
 
 
 def _function_of(graph: fx.Graph) -> Callable[..., Any]:

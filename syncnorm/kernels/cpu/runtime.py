@@ -22,6 +22,7 @@ from torch import get_num_threads
 
 from syncnorm.kernels.cpu import calling
 from syncnorm.kernels.cpu.calling import call_kernel
+from syncnorm.kernels.cpu.shortcuts import CFunc, InlinedCompiler
 from syncnorm.kernels.record import Record
 
 Kernel = Callable[[bytes], object]
@@ -34,7 +35,7 @@ STREAMING_BYTES = 16 << 20
 
 _KERNEL = types.void(types.voidptr)
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-helper = register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)
+helper = register_jitable(forceinline=True, no_cfunc_wrapper=True, pipeline_class=InlinedCompiler, **_OPTIONS)
 
 _openmp = ctypes.CDLL(torch._C.__file__)
 _run_on_team = _openmp.GOMP_parallel
@@ -110,7 +111,10 @@ def compile_kernel(build: Callable[..., Any], *options: Any, signature: Any = _K
     digest = hashlib.sha256(repr((_SOURCES.digest(), machine, options)).encode()).hexdigest()[:16]
     function.__qualname__ = f"{build.__name__}_{digest}"
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        compiled = CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS))
+        compiled.enable_caching()
+        compiled.compile()
+        return compiled
     except (OSError, RuntimeError):  # nowhere to write
         return numba.cfunc(signature, **_OPTIONS)(function)
 
