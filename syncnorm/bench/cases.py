@@ -204,7 +204,7 @@ SUITES = {
     "layers": Suite(_layers, 0.03, quick=True, memory=False),
     "sizes": Suite(_sizes, 0.1, quick=True),
     "lrn": Suite(_lrn, 0.1, quick=True),
-    "step": Suite(_step, 12, quick=True),
+    "step": Suite(_step, 30, quick=True),
     "startup": Suite(_startup, 0),
     "scaling": Suite(_scaling, 1, memory=False),
     "binary": Suite(_binary, 2, memory=False),

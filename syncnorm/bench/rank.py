@@ -57,7 +57,7 @@ def _measure(team: Team, request: Request, suite: str, case: Case) -> dict[str, 
     team.touch_heap(32 * case.bytes)
     contender = layers.contender if case.feature in PASSES else steps.contender
     builders = {name: functools.partial(contender, team, case, name) for name in case.contenders}
-    seconds = SUITES[suite].seconds / (1 if request.full else 3)
+    seconds = SUITES[suite].seconds if request.full else min(SUITES[suite].seconds / 3, 4)
     if team.gpu:
         seconds = min(seconds, 1)
     elif request.full and case.bytes <= _SMALL_BYTES:
