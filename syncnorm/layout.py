@@ -24,13 +24,21 @@ class Layout:
         inner = strides[1] if channels > 1 else size
         return cls(size // (channels * inner), channels, inner, x.shape, strides)
 
-    def conform(self, tensor: Tensor, alignment: int) -> Tensor:
-        """`tensor` if a kernel can read it in this layout, or else a copy."""
+    def fits(self, tensor: Tensor, alignment: int) -> bool:
+        """Whether a kernel can read `tensor` in this layout."""
         address = tensor.data_ptr()
-        if address and not address % alignment and (tensor.stride() == self.strides or self._holds(tensor)):
+        return (
+            address > 0
+            and not address % alignment
+            and (tensor.stride() == self.strides or self._holds(tensor))
+        )
+
+    def conform(self, tensor: Tensor, alignment: int) -> Tensor:
+        """`tensor` if it fits, or else a copy."""
+        if self.fits(tensor, alignment):
             return tensor
         zeros = tensor._is_zerotensor()  # autograd's gradient of a step function
-        if not address and self.outer and not zeros:
+        if not tensor.data_ptr() and self.outer and not zeros:
             raise ValueError(f"a tensor of shape {tuple(self.shape)} has no memory: was its storage freed?")
         copy = torch.empty_strided(self.shape, self.strides, dtype=tensor.dtype, device=tensor.device)
         return copy.zero_() if zeros else copy.copy_(tensor)

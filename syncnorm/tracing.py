@@ -21,12 +21,14 @@ Function = TypeVar("Function")
 _PLAIN = Tensor.__torch_dispatch__
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _graph_task = torch._C._current_graph_task_id
+_under_functorch = torch._C._are_functorch_transforms_active
+_under_jit = torch._C._is_tracing
 
 
 def is_transformed() -> bool:
     """Under torch.func, forward-mode differentiation or torch.jit.trace, which need torch's own operators."""
-    return torch._C._are_functorch_transforms_active() or (
-        not torch.compiler.is_compiling() and (forward_ad._current_level >= 0 or torch._C._is_tracing())
+    return _under_functorch() or (
+        not torch.compiler.is_compiling() and (forward_ad._current_level >= 0 or _under_jit())
     )
 
 
@@ -45,34 +47,26 @@ def is_traced(x: Tensor) -> bool:
     """Under any tracer or transform, or on a tensor that has no plain memory of its own."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+        or _under_functorch()
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or _under_jit()
         or x.is_meta
         or (type(x) is not Tensor and type(x).__torch_dispatch__ is not _PLAIN)
         or (torch._C._len_torch_dispatch_stack() > 0 and torch._C._get_dispatch_mode(_PROXY_MODE) is not None)
     )
 
 
-def guard(*tensors: Tensor) -> Callable[..., bool]:
-    """Tells whether other tensors have the types, shapes, strides, dtypes and devices of these.
-
-    It is also false if autocast, torch.func or torch.jit.trace has begun or ended since.
-    """
-    guards = torch._C._dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+def is_watched(x: Tensor) -> bool:
+    """A quick test that is true wherever `is_traced` is, and under any dispatch mode."""
+    return bool(
+        is_dynamo_compiling()
+        or type(x) is not Tensor
+        or dispatch_modes()
+        or _under_functorch()
+        or _under_jit()
+        or forward_ad._current_level >= 0
+        or x.is_meta
     )
-    return guards.check
-
-
-def escapes_guards(tensors: tuple[Any, ...]) -> bool:
-    """The kinds of tracing that `guard` may not notice, and nested tensors, on which it aborts."""
-    if is_dynamo_compiling() or forward_ad._current_level >= 0 or dispatch_modes():
-        return True
-    for tensor in tensors:  # noqa: SIM110 (a generator takes several times as long)
-        if tensor is not None and getattr(tensor, "is_nested", True):
-            return True
-    return False
 
 
 def quick_allocator(

@@ -3,7 +3,6 @@
 On small inputs, finding a name in one of torch's large modules shows in the time, so they are imported.
 """
 
-from itertools import compress
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from syncnorm import tracing
 from syncnorm.batchnorm import higher_order, passes
 from syncnorm.batchnorm.checks import Options, Settings
 from syncnorm.batchnorm.passes import NO_BUFFERS, Buffers
-from syncnorm.batchnorm.plan import Recent, plan_for, recent_like
+from syncnorm.batchnorm.plan import plan_for
 from syncnorm.batchnorm.site import Site
-from syncnorm.tracing import escapes_guards, has_storage, in_backward, increment_versions
+from syncnorm.tracing import has_storage, in_backward, increment_versions, is_watched
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -38,8 +37,6 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mask, gates = ctx.saved_tensors
         plan, peers, saved = ctx.call
-        if (x.numel(), x.dtype, x.get_device()) != plan.input_kind:
-            raise RuntimeError("the input that batch norm saved came back with another size, dtype or device")
         wanted = ctx.needs_input_grad
         if is_grad_enabled() or not has_storage(dy):
             return *higher_order.backward(plan, peers, dy, x, weight, mask, saved, gates, wanted), None
@@ -55,6 +52,14 @@ def no_positions(x: Tensor) -> Tensor:
     return x.new_zeros(x.shape[:1] + x.shape[2:], dtype=torch.bool)
 
 
+def _autocasts(residual: Any, x: Tensor) -> bool:
+    return (
+        isinstance(residual, Tensor)
+        and residual.dtype != x.dtype
+        and torch.is_autocast_enabled(x.device.type)
+    )
+
+
 def batch_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -64,40 +69,22 @@ def batch_norm(
     buffers: Buffers,
     options: Options,
     site: Site | None,
-    recent: Recent | None = None,
 ) -> Tensor:
     """`site` is given for a training call, which synchronizes and updates whatever buffers it has."""
-    mean, var, batches = buffers
-    plan = None
-    if not escapes_guards((x, residual, mask) if recent else (x, residual, mask, weight, bias, mean, var)):
-        if site is not None and site.idle:
-            mask = no_positions(x)
-        # A guard takes tensors alone. The `form` tells which ones are given, and holds the other arguments.
-        tensors: tuple[Any, ...] = x, weight, bias, residual, mask, mean, var, batches
-        form = (
-            True, weight is not None, bias is not None, residual is not None, mask is not None,
-            mean is not None, var is not None, batches is not None, options,
-        )  # fmt: skip
-        recent = recent or recent_like(id(weight if mean is None else mean), form)
-        recent_form, matches, plan = recent.call
-        if form != recent_form or not matches(*compress(tensors, form)):
-            plan = None
-    if plan is None:
-        if (
-            isinstance(residual, Tensor)
-            and residual.dtype != x.dtype
-            and torch.is_autocast_enabled(x.device.type)
-        ):
-            return batch_norm(x, weight, bias, residual.to(x.dtype), mask, buffers, options, site, recent)
+    if residual is not None and _autocasts(residual, x):
+        residual = residual.to(x.dtype)
+    if is_watched(x):
         if tracing.is_traced(x):
             from syncnorm.batchnorm import traced
 
             return traced.batch_norm(x, weight, bias, residual, mask, buffers, Settings(*options), site)
         if tracing.dispatch_modes():
             with tracing.without_dispatch_modes():
-                return batch_norm(x, weight, bias, residual, mask, buffers, options, site, recent)
-        plan = plan_for(x, weight, bias, residual, mask, *buffers, Settings(*options))
-        recent.call = form, tracing.guard(*compress(tensors, form)), plan  # type: ignore[union-attr]
+                return batch_norm(x, weight, bias, residual, mask, buffers, options, site)
+    if site is not None and site.idle:
+        mask = no_positions(x)
+    mean, var, batches = buffers
+    plan = plan_for(x, weight, bias, residual, mask, mean, var, batches, options)
     peers = collected = None
     updating = site is not None and mean is not None
     if site is not None:

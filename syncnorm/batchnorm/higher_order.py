@@ -1,6 +1,5 @@
 """Backward in torch's own operators, for `create_graph=True` and batched gradients."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,11 +24,10 @@ class _SumOverRanks(torch.autograd.Function):
 
 def _open_gates(plan: Plan, x: Tensor, mask: Tensor | None, saved: Tensor, gates: Tensor | None) -> Tensor:
     """Where the activation let its input through, exactly as the kernels decided it."""
-    frozen_relu = replace(plan, batch_statistics=False, slope=0.0)
     residual_only = False, False, False, True
     with torch.no_grad():
         *_, gated = passes.backward(
-            frozen_relu, None, torch.ones_like(x), x, mask, saved, gates, residual_only
+            plan.frozen_relu(), None, torch.ones_like(x), x, mask, saved, gates, residual_only
         )
     assert gated is not None
     return gated != 0
@@ -47,6 +45,7 @@ def backward(
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
     """As `passes.backward`."""
+    plan.check_saved(x)
     settings, real = plan.settings, torch.promote_types(x.dtype, torch.float32)
     axes = [0, *range(2, x.dim())]
 

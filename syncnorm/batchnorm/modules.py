@@ -128,9 +128,8 @@ class SyncBatchNorm(_BatchNorm):
             weight, bias, batches = self.weight, self.bias, self.num_batches_tracked
             mean, var = self.running_mean, self.running_var
         site, buffers = None, NO_BUFFERS  # type: Any, Any
-        own_site = self._site
         if self.training and not self.use_global_stats:
-            site = own_site
+            site = self._site
             if self.track_running_stats:
                 buffers = mean, var, batches
         elif self.use_global_stats is not False:
@@ -140,7 +139,7 @@ class SyncBatchNorm(_BatchNorm):
         # Where there are tensors, their size counts: pruning leaves `num_features` stale.
         if weight is None and buffers[0] is None and input.shape[1] != self.num_features:
             raise ValueError(f"the layer has {self.num_features} channels, but the input is {input.shape}")
-        return batch_norm(input, weight, bias, residual, mask, buffers, options, site, own_site.recent)
+        return batch_norm(input, weight, bias, residual, mask, buffers, options, site)
 
     def _check_input_dim(self, input: Tensor) -> None:
         rank, ranks = input.dim(), self._input_ranks

@@ -1,7 +1,7 @@
 """Both directions of the layer: reduce locally, exchange once, apply locally.
 
-This is the only place where kernels meet transports. Records are spelled out in line, with 0 for an
-absent tensor, because on small inputs every Python call shows in the time.
+This is the only place where kernels meet transports. On small inputs, every Python call here shows in the
+time.
 """
 
 import ctypes
@@ -14,13 +14,12 @@ from torch import Tensor, empty_like
 from syncnorm.batchnorm.peers import Peers
 from syncnorm.batchnorm.plan import Plan
 from syncnorm.comm import Message
-from syncnorm.kernels.batchnorm import BACKWARD, FORWARD
+from syncnorm.kernels.batchnorm import FORWARD
 
 Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # running_mean, running_var, num_batches_tracked
 NO_BUFFERS = None, None, None
 
 _NEEDS_CENTRE = math.inf
-_pack_forward, _pack_backward = FORWARD.pack, BACKWARD.pack
 
 
 def _refuse_freed() -> NoReturn:
@@ -43,16 +42,13 @@ def forward(
     keep_state: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output and, with `keep_state`, the per-channel state and the gates that backward needs."""
-    kernels, (outer, channels, inner), (mean, var, batches) = plan.kernels, plan.shape, buffers
-    address = x.data_ptr()
-    if plan.irregular or not address or address % plan.alignment:
-        x = plan.layout.conform(x, plan.alignment)
-        address = x.data_ptr()
+    kernels, (mean, var, batches) = plan.kernels, buffers
+    if plan.irregular:
+        x = plan.layout.conform(x, kernels.alignment)
+        residual = None if residual is None else plan.layout.conform(residual, kernels.alignment)
         weight, bias, mean, var = (
             None if tensor is None else tensor.contiguous() for tensor in (weight, bias, mean, var)
         )
-    if residual is not None:
-        residual = plan.layout.conform(residual, plan.alignment)
     y = plan.new_activation() if plan.new_activation else empty_like(x)
     saved = gates = message = None
     if keep_state:
@@ -61,32 +57,16 @@ def forward(
     if mask is not None:
         mask = _prepare_mask(plan, mask)
     scratch = kernels.scratch()
-    own = scratch.data_ptr()
-    if peers is not None:
+    if peers is None:
+        local, total = scratch, scratch if plan.batch_statistics else None
+    else:
         message = peers.on_cpu.get(plan.forward_route) or peers.open(plan.forward_route)
-    call = _pack_forward(
-        outer,
-        channels,
-        inner,
-        own,
-        0 if mask is None else mask.data_ptr(),
-        0 if gates is None else gates.data_ptr(),
-        0 if saved is None else saved.data_ptr(),
-        address,
-        0 if residual is None else residual.data_ptr(),
-        y.data_ptr(),
-        0 if weight is None else weight.data_ptr() or _refuse_freed(),
-        0 if bias is None else bias.data_ptr() or _refuse_freed(),
-        0 if mean is None else mean.data_ptr() or _refuse_freed(),
-        0 if var is None else var.data_ptr() or _refuse_freed(),
-        0 if batches is None else batches.data_ptr() or _refuse_freed(),
-        own if message is None else message.local,
-        own * plan.batch_statistics if message is None else message.total,
-        0,
-        plan.unbiased,
-        plan.slope,
-        plan.eps,
-        plan.momentum,
+        local, total = message.local, message.total
+    call = (
+        plan.forward_record(
+            scratch, local, total, mask, gates, saved, x, residual, y, weight, bias, mean, var, batches
+        )
+        or _refuse_freed()
     )
     if plan.batch_statistics:
         count = _NEEDS_CENTRE if plan.centred else _sum_input(plan, message, scratch, call)
@@ -144,15 +124,10 @@ def backward(
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """The `wanted` ones of the gradients of x, weight, bias and residual."""
-    kernels, (outer, channels, inner) = plan.kernels, plan.shape
-    x_address, dy_address = x.data_ptr(), dy.data_ptr()
-    if (
-        not (x_address and dy_address)
-        or (x_address | dy_address) % plan.alignment
-        or not x.stride() == dy.stride() == plan.strides
-    ):
-        x, dy = plan.layout.conform(x, plan.alignment), plan.layout.conform(dy, plan.alignment)
-        x_address, dy_address = x.data_ptr(), dy.data_ptr()
+    kernels = plan.kernels
+    if plan.describe(x, dy) != plan.regular_pair:
+        plan.check_saved(x)
+        x, dy = plan.layout.conform(x, kernels.alignment), plan.layout.conform(dy, kernels.alignment)
     dx = gated = message = None
     if wanted[0]:
         dx = plan.new_activation() if plan.new_activation else empty_like(x)
@@ -163,31 +138,19 @@ def backward(
     if mask is not None:
         mask = _prepare_mask(plan, mask)
     scratch = kernels.scratch()
-    own = scratch.data_ptr()
-    if peers is not None:  # even if dx is not wanted here, since another rank may want its own
+    if peers is None:
+        local, total = scratch, scratch if plan.batch_statistics else None
+    else:  # even if dx is not wanted here, since another rank may want its own
         message = peers.on_cpu.get(plan.backward_route) or peers.open(plan.backward_route)
-    call = _pack_backward(
-        outer,
-        channels,
-        inner,
-        own,
-        0 if mask is None else mask.data_ptr(),
-        0 if gates is None else gates.data_ptr(),
-        saved.data_ptr(),
-        x_address,
-        dy_address,
-        0 if dx is None else dx.data_ptr(),
-        0 if gated is None else gated.data_ptr(),
-        0 if dweight is None else dweight.data_ptr(),
-        0 if dbias is None else dbias.data_ptr(),
-        own if message is None else message.local,
-        own * plan.batch_statistics if message is None else message.total,
-        plan.slope,
+        local, total = message.local, message.total
+    call = (
+        plan.backward_record(scratch, local, total, mask, gates, saved, x, dy, dx, gated, dweight, dbias)
+        or _refuse_freed()
     )
     if plan.batch_statistics or wanted[1] or wanted[2]:
         kernels.sum_gradient(call)
     if message is not None:
         message.allreduce()
-    if outer and (dx is not None or gated is not None):
+    if (dx is not None or gated is not None) and plan.layout.outer:
         kernels.propagate(call)
     return dx, dweight, dbias, (dy if gated is None else gated) if wanted[3] else None

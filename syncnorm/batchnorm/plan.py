@@ -1,20 +1,22 @@
 """A checked kind of call, with its layout and kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from syncnorm import kernels, tracing
-from syncnorm.batchnorm.checks import Settings, check_call
+from syncnorm.batchnorm.checks import Options, Settings, check_call
 from syncnorm.batchnorm.peers import Route, route
-from syncnorm.kernels.batchnorm import CUMULATIVE, Kernels, Variant
+from syncnorm.kernels.batchnorm import BACKWARD, CUMULATIVE, FORWARD, Kernels, Variant
 from syncnorm.layout import Layout
 
 Allocator = Callable[[], Tensor]
+Reader = Callable[..., bytes | None]  # of tensors; see `kernels.cpu.dlpack`
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,39 +28,42 @@ class Plan:
     layout: Layout
     kernels: Kernels
     device: torch.device
-    input_kind: tuple[int, torch.dtype, int]  # size, dtype and device index
-    shape: tuple[int, int, int]
-    strides: tuple[int, ...]
-    alignment: int
-    irregular: bool  # x has gaps or overlaps, or a parameter has
+    types: tuple[type, ...]  # kept alive, since the plan's key holds their addresses
+    irregular: bool  # a tensor must be copied before a kernel can read it
     differentiable: bool
     batch_statistics: bool
     centred: bool  # the sums are always taken about the mean
-    unbiased: bool
-    slope: float
-    eps: float
-    momentum: float
     gate_words: int
+    describe: Reader
+    regular_pair: bytes  # the description of an x and a dy that backward can read as they are
+    forward_record: Reader
+    backward_record: Reader
     forward_route: Route
     backward_route: Route
     new_activation: Allocator | None  # None where it takes `torch.empty_like(x)`
     new_saved: Allocator
     new_parameter: Allocator
 
+    def check_saved(self, x: Tensor) -> None:
+        """Hooks may change what autograd saves."""
+        if (x.shape, x.dtype, x.device) != (self.layout.shape, self.variant.dtype, self.device):
+            raise RuntimeError("the input that batch norm saved came back with another size, dtype or device")
 
-class Recent:
-    """A layer's last eager call. Most calls repeat it, and one guard then stands for all the checks."""
-
-    __slots__ = ("call",)
-
-    def __init__(self) -> None:
-        self.call: tuple[Any, Any, Any] = None, None, None  # its form, its guard and its plan
+    def frozen_relu(self) -> "Plan":
+        """A plan whose backward has fixed statistics, and gives 0 where the activation is closed."""
+        return replace(self, batch_statistics=False, backward_record=_backward_record(self.layout, 0.0))
 
 
-@lru_cache(maxsize=256)
-def recent_like(*kind: Any) -> Recent:
-    """For calls that belong to no layer."""
-    return Recent()
+@cache
+def _dlpack() -> ModuleType:
+    from syncnorm.kernels.cpu import dlpack  # loads Numba
+
+    return dlpack
+
+
+def _backward_record(layout: Layout, slope: float) -> Reader:
+    sizes = {"outer": layout.outer, "channels": layout.channels, "inner": layout.inner}
+    return _dlpack().fill_in(BACKWARD.blank(**sizes, slope=slope))
 
 
 def gate_words(x: Tensor) -> int:
@@ -82,30 +87,27 @@ def plan_for(
     bias: Tensor | None,
     residual: Tensor | None,
     mask: Tensor | None,
-    mean: Tensor | None,
-    var: Tensor | None,
+    mean: Any,
+    var: Any,
     batches: Tensor | None,
-    settings: Settings,
+    options: Options,
 ) -> Plan:
-    # The key holds all that the checks read. It is spelled out because it is built on every call.
-    try:
-        key = (
-            settings, type(x), x.shape, x.stride(), x.dtype, x.device,
-            weight is None or (weight.numel(), weight.stride(), weight.dtype, weight.get_device()),
-            bias is None or (bias.numel(), bias.stride(), bias.dtype, bias.get_device()),
-            mean is None or (mean.numel(), mean.stride(), mean.dtype, mean.get_device(), mean.requires_grad),
-            var is None or (var.numel(), var.stride(), var.dtype, var.get_device(), var.requires_grad),
-            batches is None or (batches.numel(), batches.dtype, batches.get_device()),
-            residual is None or (residual.shape, residual.layout, residual.dtype, residual.device),
-            mask is None or (mask.shape, mask.layout, mask.dtype, mask.device),
-        )  # fmt: skip
-    except (AttributeError, RuntimeError):  # not a dense tensor, which the checks say more plainly
-        check_call(x, weight, bias, residual, mask, mean, var, batches, settings)
-        raise
+    # The key holds all that the checks read, but for whether a buffer requires a gradient.
+    key = _dlpack().describe(x, weight, bias, residual, mask, mean, var, batches), options
     plan = kernels.plans.get(key)
-    if plan is not None:
+    if plan is not None and (mean is None or not (mean.requires_grad or var.requires_grad)):
         return plan
-    check_call(x, weight, bias, residual, mask, mean, var, batches, settings)
+    tensors = x, weight, bias, residual, mask, mean, var, batches
+    if any(isinstance(option, Tensor) for option in options):  # its value may change while its hash stays
+        numbers: Any = tuple(option.item() if isinstance(option, Tensor) else option for option in options)
+        return plan_for(*tensors, numbers)
+    check_call(*tensors, Settings(*options))
+    plan = _new_plan(tensors, Settings(*options))
+    return plan if key[0] is None else kernels.remember(key, plan)
+
+
+def _new_plan(tensors: tuple[Any, ...], settings: Settings) -> Plan:
+    x, weight, bias, residual, mask, mean, var, _ = tensors
     usual = torch.float64 if x.dtype == torch.float64 else torch.float32
     parameters = [tensor for tensor in (weight, bias) if tensor is not None]
     layout = Layout.of(x)
@@ -118,33 +120,37 @@ def plan_for(
         residual=residual is not None,
         masked=mask is not None and layout.outer > 0,
     )
-    shape = layout.outer, layout.channels, layout.inner
-    backend: Kernels = kernels.load("batchnorm", x.device).Kernels(variant, *shape, x.device)
+    shape = {"outer": layout.outer, "channels": layout.channels, "inner": layout.inner}
+    backend: Kernels = kernels.load("batchnorm", x.device).Kernels(variant, *shape.values(), x.device)
+    regular = all(layout.fits(tensor, backend.alignment) for tensor in (x, residual) if tensor is not None)
+    contiguous = all(tensor.is_contiguous() for tensor in (weight, bias, mean, var) if tensor is not None)
+    forward = FORWARD.blank(
+        **shape,
+        unbiased=bool(settings.unbiased),
+        slope=settings.slope or 0.0,
+        eps=settings.eps,
+        momentum=CUMULATIVE if settings.momentum is None else settings.momentum,
+    )
     quick = tracing.quick_allocator(x.shape, layout.strides, x.dtype, x.device)
-    plan = Plan(
+    return Plan(
         settings,
         variant,
         layout,
         backend,
         x.device,
-        input_kind=(x.numel(), x.dtype, x.get_device()),
-        shape=shape,
-        strides=layout.strides,
-        alignment=backend.alignment,
-        irregular=x.stride() != layout.strides
-        or any(tensor is not None and not tensor.is_contiguous() for tensor in (weight, bias, mean, var)),
+        types=tuple(map(type, tensors)),
+        irregular=not (regular and contiguous),
         differentiable=x.dtype != torch.int8,
         batch_statistics=settings.batch_statistics,
         centred=x.dtype == torch.float64,
-        unbiased=bool(settings.unbiased),
-        slope=settings.slope or 0.0,
-        eps=settings.eps,
-        momentum=CUMULATIVE if settings.momentum is None else settings.momentum,
         gate_words=gate_words(x) if variant.gate == "stored" else 0,
+        describe=_dlpack().describe,
+        regular_pair=(regular and _dlpack().describe(x, x)) or b"",
+        forward_record=_dlpack().fill_in(forward),
+        backward_record=_backward_record(layout, settings.slope or 0.0),
         forward_route=route("forward", 1 + backend.sum_rows * layout.channels, x.device),
         backward_route=route("backward", 2 * layout.channels, x.device),
         new_activation=quick if type(x) is Tensor else None,
         new_saved=_vector_allocator(1 + 4 * layout.channels, torch.float64, x.device),
         new_parameter=_vector_allocator(layout.channels, variant.parameter_dtype, x.device),
     )
-    return kernels.remember(key, plan)

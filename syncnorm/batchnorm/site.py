@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from syncnorm import comm, tracing
 from syncnorm.batchnorm import naming, scope
 from syncnorm.batchnorm.peers import Peers
-from syncnorm.batchnorm.plan import Recent
 from syncnorm.comm import resolve
 
 _numbers = itertools.count()
@@ -34,7 +33,6 @@ class Site:
         # While `recompute_stats` runs, each call's saved state goes here and no buffer is updated.
         self.collected: list[Tensor] | None = None
         self.idle = False  # this rank has run out of batches, and adds nothing to the statistics
-        self.recent = Recent()
         self._layer = None if layer is None else weakref.ref(layer)
         self.met: dict[comm.Group, Peers] = {}
         _by_number[self.number] = self

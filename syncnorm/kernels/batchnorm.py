@@ -41,15 +41,16 @@ from torch import Tensor
 
 from syncnorm.kernels.record import Record
 
+# The addresses come first, since they alone change between the calls of one plan.
 FORWARD = Record(
     "Forward",
-    "outer channels inner scratch mask gates saved x residual y weight bias running_mean running_var batches "
-    "local total centre unbiased",
+    "scratch local total mask gates saved x residual y weight bias running_mean running_var batches centre "
+    "outer channels inner unbiased",
     "slope eps momentum",
 )
 BACKWARD = Record(
     "Backward",
-    "outer channels inner scratch mask gates saved x dy dx dresidual dweight dbias local total",
+    "scratch local total mask gates saved x dy dx dresidual dweight dbias outer channels inner",
     "slope",
 )
 

@@ -19,6 +19,10 @@ class Record:
         members = [f"long long {field};" for field in whole] + [f"double {field};" for field in real]
         self.declaration = f"struct {name} {{ {' '.join(members)} }};"
 
+    def blank(self, **fields: float) -> bytes:
+        """A record that is 0 in all other fields."""
+        return self.replace(bytes(self._struct.size), **fields)
+
     def unpack(self, packed: bytes) -> Any:
         return self._fields._make(self._struct.unpack(packed))
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from syncnorm import kernels
-from syncnorm.batchnorm import site
-from syncnorm.batchnorm.plan import Recent, recent_like
+from syncnorm.kernels.cpu import dlpack
 from syncnorm.kernels.cuda import runtime
 from tests.emulator import build, standins
 from tests.emulator.standins import KernelFault
@@ -37,6 +36,14 @@ class Gpu:
         self.storages[storage.data_ptr()] = storage
         return torch._C.TensorBase.data_ptr(tensor)
 
+    def noting_addresses(self, fill):
+        def noted(*arguments):
+            for tensor in filter(torch.is_tensor, arguments):
+                self.note_address(tensor)
+            return fill(*arguments)
+
+        return noted
+
     def _cuda_getDevice(self):
         return self.index
 
@@ -58,9 +65,6 @@ class Gpu:
 
 def forget_plans():
     kernels.plans.clear()
-    recent_like.cache_clear()
-    for known in site._by_number.values():
-        known.recent = Recent()
 
 
 def _current_gpu():
@@ -100,6 +104,8 @@ def emulate_cuda(order=None, multiprocessors=4, checked=False):
             gpu.storages = {}
             patch.setattr(runtime, "KEPT_SCRATCH", 0)  # so that each call's has its exact size
             patch.setattr(torch.Tensor, "data_ptr", lambda tensor: gpu.note_address(tensor))
+            fill_in = dlpack.fill_in
+            patch.setattr(dlpack, "fill_in", lambda record: gpu.noting_addresses(fill_in(record)))
         forget_plans()
         torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public call imports Inductor
         try:

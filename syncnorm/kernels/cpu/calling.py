@@ -1,7 +1,6 @@
-"""Calls a compiled kernel from Python, as a built-in function.
+"""Calls compiled code from Python, as a built-in function.
 
-ctypes works out the call anew each time, which comes to a twentieth of a small layer. This needs only
-CPython's stable C interface.
+ctypes works out the call anew each time, which comes to a twentieth of a small layer.
 """
 
 import ctypes
@@ -13,14 +12,12 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-_WORD = types.intp  # any pointer
-SIGNATURE = _WORD(_WORD, _WORD)
+from syncnorm.kernels.cpu import cpython
+from syncnorm.kernels.cpu.cpython import WORD
 
-_as_address = types.ExternalFunction("PyLong_AsVoidPtr", _WORD(_WORD))
-_contents = types.ExternalFunction("PyBytes_AsString", _WORD(_WORD))
-_release_gil = types.ExternalFunction("PyEval_SaveThread", _WORD())
-_take_gil = types.ExternalFunction("PyEval_RestoreThread", types.void(_WORD))
-_new_reference = types.ExternalFunction("Py_NewRef", _WORD(_WORD))
+# A built-in gets the object that it is bound to, and then one argument, or an array of them and its length.
+ONE, MANY = WORD(WORD, WORD), WORD(WORD, WORD, WORD)
+_METH_O, _METH_FASTCALL = 0x8, 0x80
 
 
 @intrinsic
@@ -31,18 +28,20 @@ def call_kernel(_: Any, kernel: Any, record: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [args[1].type])
         builder.call(builder.inttoptr(args[0], kind.as_pointer()), [args[1]])
 
-    return types.void(_WORD, _WORD), lower
+    return types.void(WORD, WORD), lower
 
 
 def entry() -> Callable[[int, int], int]:
+    """Bound to a kernel's address, this makes the kernel a function of its packed record."""
+
     def function(address: int, packed: int) -> int:
-        kernel, record = _as_address(address), _contents(packed)
+        kernel, record = cpython.as_address(address), cpython.contents(packed)
         if not record:
             return 0  # with a TypeError set
-        state = _release_gil()
+        state = cpython.release_gil()
         call_kernel(kernel, record)
-        _take_gil(state)
-        return _new_reference(address)
+        cpython.take_gil(state)
+        return cpython.new_reference(address)
 
     return function
 
@@ -56,20 +55,14 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-_ONE_ARGUMENT = 8  # METH_O
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
-
 @functools.cache
-def _definition(entry_address: int) -> int:
-    definition = _MethodDef(b"kernel", entry_address, _ONE_ARGUMENT)
+def _definition(address: int, many: bool) -> int:
+    definition = _MethodDef(b"kernel", address, _METH_FASTCALL if many else _METH_O)
     # Never freed, since a built-in reads its definition even while the interpreter is destroying it.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
     return ctypes.addressof(definition)
 
 
-def builtin(entry_address: int, kernel_address: int) -> Callable[[bytes], object]:
-    """A kernel as a function of its packed record, given the compiled `entry`."""
-    return _new_builtin(_definition(entry_address), kernel_address, None)
+def builtin(address: int, bound: object, many: bool = False) -> Callable[..., Any]:
+    """The compiled function at `address`, whose signature is ONE or MANY."""
+    return cpython.new_builtin(_definition(address, many), bound, None)

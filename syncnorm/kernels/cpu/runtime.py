@@ -43,9 +43,14 @@ _run_on_team.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes
 _run_on_team.restype = None
 
 
-def _from_openmp(name: str, result: Any, *arguments: Any) -> Any:
-    llvm.add_symbol(f"syncnorm_{name}", ctypes.cast(getattr(_openmp, name), ctypes.c_void_p).value)
+def external(name: str, address: Any, result: Any, *arguments: Any) -> Any:
+    """A C function for compiled code, which calls it by name and so can be cached."""
+    llvm.add_symbol(f"syncnorm_{name}", ctypes.cast(address, ctypes.c_void_p).value)
     return types.ExternalFunction(f"syncnorm_{name}", result(*arguments))
+
+
+def _from_openmp(name: str, result: Any, *arguments: Any) -> Any:
+    return external(name, getattr(_openmp, name), result, *arguments)
 
 
 thread_index = _from_openmp("omp_get_thread_num", types.int32)
@@ -121,7 +126,7 @@ def compile_kernel(build: Callable[..., Any], *options: Any, signature: Any = _K
 
 def launcher(compiled: Any, most_threads: int) -> Kernel:
     """Runs a compiled kernel on torch's current number of threads, up to `most_threads`."""
-    entry = compile_kernel(calling.entry, signature=calling.SIGNATURE)
+    entry = compile_kernel(calling.entry, signature=calling.ONE)
     run_alone = calling.builtin(entry.address, compiled.address)
     if most_threads <= 1:
         return run_alone

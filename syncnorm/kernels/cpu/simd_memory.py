@@ -109,6 +109,19 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
     )
 
 
+@intrinsic(prefer_literal=True)
+def stack_words(_: Any, count: Any) -> Any:
+    """The address of a constant number of int64 words, which last until the function returns."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        word = ir.IntType(64)
+        with builder.goto_entry_block():
+            words = builder.alloca(word, count.literal_value)
+        return builder.ptrtoint(words, word)
+
+    return types.int64(count), lower
+
+
 @intrinsic
 def load(_: Any, source: Any, index: Any, lanes: Any) -> Any:
     """`source[index + lane]` in the given lanes. The others are 0, and their memory is not touched."""
