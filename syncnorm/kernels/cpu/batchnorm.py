@@ -1,5 +1,6 @@
 """Batch normalization on the CPU. Each kernel is compiled when it is first needed."""
 
+import math
 import threading
 from functools import cached_property
 from typing import Any
@@ -50,7 +51,8 @@ class Kernels:
         return spread(mask, *self._shape)
 
     def _kernel(self, builder: Any, *options: Any) -> Kernel:
-        return launcher(compile_kernel(builder, self._stored, *options), self._threads)
+        brief = math.prod(self._shape) < 2 * ELEMENTS_PER_THREAD
+        return launcher(compile_kernel(builder, self._stored, *options), self._threads, brief)
 
     @cached_property
     def sum_input(self) -> Kernel:

@@ -18,6 +18,7 @@ TABLE_ROWS = 5
 _RUN = 64
 # Channels-last tensors are walked in this many far-apart places at once, each of them in memory order.
 _STREAMS = 4
+_FEW_ROWS = 8
 _TILE = 1 << 21
 
 
@@ -172,6 +173,8 @@ def sweep(step: Any, state: Any, call: Any, table: Table, real: Any) -> None:
 def _reduce_planes(step: Any, state: Any, call: Any, table: Table, sums: Pointer, real: Any) -> None:
     outer, channels, inner = call.outer, call.channels, call.inner
     width, image = whole_vectors(channels), channels * inner
+    for index in range(0, 2 * width, LANES):
+        store(sums, index, 0.0, ALL)
     # A unit is one channel's piece of a long plane, or its short planes in a few images.
     piece = _RUN * LANES
     pieces, images = (inner + piece - 1) // piece, max(1, min(8, 256 // inner))
@@ -203,31 +206,31 @@ def _reduce_planes(step: Any, state: Any, call: Any, table: Table, sums: Pointer
 
 
 @helper
-def _add_rows(step: Any, state: Any, table: Table, runs: Pointer, start: int, rows: int, gap: int) -> None:
-    """Adds `rows` rows that lie `gap` elements apart to the running sums."""
-    channels = table.period
-    for column in range(0, channels, LANES):
-        coefficients, lanes = of_columns(table, column), first(channels - column)
-        a, b = load(runs, 2 * column, ALL), load(runs, 2 * column + LANES, ALL)
-        for row in range(rows):
-            a, b = step(state, start + row * gap + column, lanes, coefficients, a, b)
-        store(runs, 2 * column, a, ALL)
-        store(runs, 2 * column + LANES, b, ALL)
-
-
-@helper
-def _reduce_rows(step: Any, state: Any, call: Any, table: Table, sums: Pointer, runs: Pointer) -> None:
+def _reduce_rows(
+    step: Any, state: Any, call: Any, table: Table, sums: Pointer, runs: Pointer, real: Any
+) -> None:
     channels, width = call.channels, whole_vectors(call.channels)
     start, stop = share(call.outer)
-    gap, passes = (stop - start) // _STREAMS, _RUN // _STREAMS
-    for block in range(0, max(gap, 1), passes):
+    gap, passes = (stop - start) // _STREAMS if stop - start > _FEW_ROWS else 0, _RUN // _STREAMS
+    # The rows that the streams leave over start the sums, so a few wide rows take one pass.
+    for column in range(0, width, LANES):
+        coefficients, lanes = of_columns(table, column), first(channels - column)
+        a = b = vector(0.0, real)
+        for row in range(start + _STREAMS * gap, stop):
+            a, b = step(state, row * channels + column, lanes, coefficients, a, b)
+        store(sums, column, a, ALL)
+        store(sums, width + column, b, ALL)
+    for block in range(0, gap, passes):
         for index in range(0, 2 * width, LANES):
             store(runs, index, 0.0, ALL)
         for row in range(start + block, start + min(gap, block + passes)):
-            _add_rows(step, state, table, runs, row * channels, _STREAMS, gap * channels)
-        spare = start + _STREAMS * gap
-        if block == 0 and spare < stop:
-            _add_rows(step, state, table, runs, spare * channels, stop - spare, channels)
+            for column in range(0, width, LANES):
+                coefficients, lanes = of_columns(table, column), first(channels - column)
+                a, b = load(runs, 2 * column, ALL), load(runs, 2 * column + LANES, ALL)
+                for stream in range(_STREAMS):
+                    a, b = step(state, (row + stream * gap) * channels + column, lanes, coefficients, a, b)
+                store(runs, 2 * column, a, ALL)
+                store(runs, 2 * column + LANES, b, ALL)
         for column in range(0, width, LANES):
             for part in range(2):
                 place = part * width + column
@@ -246,13 +249,11 @@ def reduce(step: Any, state: Any, call: Any, table: Table, real: Any) -> None:
     """Folds `a, b = step(state, index, lanes, coefficients, a, b)` over each channel."""
     address, width = _thread_sums(call, table, thread_index()), whole_vectors(call.channels)
     sums, working = pointer(address, np.float64), thread_index() < thread_count()
-    for index in range(0, 2 * width * working, LANES):
-        store(sums, index, 0.0, ALL)
     barrier()
     if working and call.inner > 1:
         _reduce_planes(step, state, call, table, sums, real)
     elif working:
-        _reduce_rows(step, state, call, table, sums, pointer(address + 16 * width, real))
+        _reduce_rows(step, state, call, table, sums, pointer(address + 16 * width, real), real)
     barrier()
 
 

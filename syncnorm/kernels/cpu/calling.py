@@ -31,16 +31,17 @@ def call_kernel(_: Any, kernel: Any, record: Any) -> Any:
     return types.void(WORD, WORD), lower
 
 
-def entry() -> Callable[[int, int], int]:
+def entry(brief: bool) -> Callable[[int, int], int]:
     """Bound to a kernel's address, this makes the kernel a function of its packed record."""
 
     def function(address: int, packed: int) -> int:
         kernel, record = cpython.as_address(address), cpython.contents(packed)
         if not record:
             return 0  # with a TypeError set
-        state = cpython.release_gil()
+        state = 0 if brief else cpython.release_gil()
         call_kernel(kernel, record)
-        cpython.take_gil(state)
+        if not brief:
+            cpython.take_gil(state)
         return cpython.new_reference(address)
 
     return function

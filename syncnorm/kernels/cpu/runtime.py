@@ -124,9 +124,12 @@ def compile_kernel(build: Callable[..., Any], *options: Any, signature: Any = _K
         return numba.cfunc(signature, **_OPTIONS)(function)
 
 
-def launcher(compiled: Any, most_threads: int) -> Kernel:
-    """Runs a compiled kernel on torch's current number of threads, up to `most_threads`."""
-    entry = compile_kernel(calling.entry, signature=calling.ONE)
+def launcher(compiled: Any, most_threads: int, brief: bool = False) -> Kernel:
+    """Runs a compiled kernel on torch's current number of threads, up to `most_threads`.
+
+    A `brief` one takes microseconds, and keeps the GIL.
+    """
+    entry = compile_kernel(calling.entry, brief, signature=calling.ONE)
     run_alone = calling.builtin(entry.address, compiled.address)
     if most_threads <= 1:
         return run_alone
