@@ -45,8 +45,8 @@ def _fake_forward(x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], results: list[Tensor]) -> None:
     x, weight, bias, residual, mask, _, eps, slope = inputs
-    _, _, saved, route, *gates = results
-    ctx.save_for_backward(x, weight, bias, mask, saved, route, gates[0] if gates else None)
+    _, _, saved, site_key, *gates = results
+    ctx.save_for_backward(x, weight, bias, mask, saved, site_key, gates[0] if gates else None)
     ctx.mark_non_differentiable(*results[1:])
     ctx.options = residual is not None, eps, slope
     # A residual that nothing gates gets dy itself, which an operator may not return.
@@ -84,8 +84,9 @@ def _forward(
     assert saved is not None
     if site is not None and site.collected is not None:
         site.collected.append(saved.clone())
-    route = torch.full((), peers.number if peers else _ALONE, device="cpu")
-    return [y, x.new_full((), updating, dtype=torch.bool), saved, route, *([] if gates is None else [gates])]
+    site_key = torch.full((), peers.number if peers else _ALONE, device="cpu")
+    results = [y, x.new_full((), updating, dtype=torch.bool), saved, site_key]
+    return results if gates is None else [*results, gates]
 
 
 def _fake_backward(dy: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
@@ -110,13 +111,13 @@ def _backward(
     bias: Tensor | None,
     mask: Tensor | None,
     saved: Tensor,
-    route: Tensor,
+    site_key: Tensor,
     gates: Tensor | None,
 ) -> list[Tensor]:
     """The `wanted` ones of the gradients of x, weight, bias and residual."""
     plan = plan_for(x, weight, bias, x if residual else None, mask, *NO_BUFFERS, _settings(eps, slope))
     peers = None
-    if (number := route.tolist()) != _ALONE:
+    if (number := site_key.tolist()) != _ALONE:
         site = Site.numbered(number)  # type: ignore[arg-type]
         group = resolve(site.process_group)
         peers = None if group is None else site.meet(group)

@@ -18,6 +18,7 @@ from syncnorm.kernels.batchnorm import FORWARD
 
 Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # running_mean, running_var, num_batches_tracked
 NO_BUFFERS = None, None, None
+Place = Tensor | int | None  # what a record takes for an address
 
 _NEEDS_CENTRE = math.inf
 
@@ -57,6 +58,8 @@ def forward(
     if mask is not None:
         mask = _prepare_mask(plan, mask)
     scratch = kernels.scratch()
+    local: Place
+    total: Place
     if peers is None:
         local, total = scratch, scratch if plan.batch_statistics else None
     else:
@@ -138,6 +141,8 @@ def backward(
     if mask is not None:
         mask = _prepare_mask(plan, mask)
     scratch = kernels.scratch()
+    local: Place
+    total: Place
     if peers is None:
         local, total = scratch, scratch if plan.batch_statistics else None
     else:  # even if dx is not wanted here, since another rank may want its own

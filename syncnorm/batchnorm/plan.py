@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
-from types import ModuleType
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,11 +11,11 @@ from torch import Tensor
 from syncnorm import kernels, tracing
 from syncnorm.batchnorm.checks import Options, Settings, check_call
 from syncnorm.batchnorm.peers import Route, route
+from syncnorm.kernels import Reader
 from syncnorm.kernels.batchnorm import BACKWARD, CUMULATIVE, FORWARD, Kernels, Variant
 from syncnorm.layout import Layout
 
 Allocator = Callable[[], Tensor]
-Reader = Callable[..., bytes | None]  # of tensors; see `kernels.cpu.dlpack`
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,16 +53,9 @@ class Plan:
         return replace(self, batch_statistics=False, backward_record=_backward_record(self.layout, 0.0))
 
 
-@cache
-def _dlpack() -> ModuleType:
-    from syncnorm.kernels.cpu import dlpack  # loads Numba
-
-    return dlpack
-
-
 def _backward_record(layout: Layout, slope: float) -> Reader:
     sizes = {"outer": layout.outer, "channels": layout.channels, "inner": layout.inner}
-    return _dlpack().fill_in(BACKWARD.blank(**sizes, slope=slope))
+    return kernels.dlpack().fill_in(BACKWARD.blank(**sizes, slope=slope))
 
 
 def gate_words(x: Tensor) -> int:
@@ -93,7 +85,7 @@ def plan_for(
     options: Options,
 ) -> Plan:
     # The key holds all that the checks read, but for whether a buffer requires a gradient.
-    key = _dlpack().describe(x, weight, bias, residual, mask, mean, var, batches), options
+    key = kernels.dlpack().describe(x, weight, bias, residual, mask, mean, var, batches), options
     plan = kernels.plans.get(key)
     if plan is not None and (mean is None or not (mean.requires_grad or var.requires_grad)):
         return plan
@@ -102,8 +94,7 @@ def plan_for(
         numbers: Any = tuple(option.item() if isinstance(option, Tensor) else option for option in options)
         return plan_for(*tensors, numbers)
     check_call(*tensors, Settings(*options))
-    plan = _new_plan(tensors, Settings(*options))
-    return plan if key[0] is None else kernels.remember(key, plan)
+    return kernels.remember(key, _new_plan(tensors, Settings(*options)))
 
 
 def _new_plan(tensors: tuple[Any, ...], settings: Settings) -> Plan:
@@ -144,9 +135,9 @@ def _new_plan(tensors: tuple[Any, ...], settings: Settings) -> Plan:
         batch_statistics=settings.batch_statistics,
         centred=x.dtype == torch.float64,
         gate_words=gate_words(x) if variant.gate == "stored" else 0,
-        describe=_dlpack().describe,
-        regular_pair=(regular and _dlpack().describe(x, x)) or b"",
-        forward_record=_dlpack().fill_in(forward),
+        describe=kernels.dlpack().describe,
+        regular_pair=(regular and kernels.dlpack().describe(x, x)) or b"",
+        forward_record=kernels.dlpack().fill_in(forward),
         backward_record=_backward_record(layout, settings.slope or 0.0),
         forward_route=route("forward", 1 + backend.sum_rows * layout.channels, x.device),
         backward_route=route("backward", 2 * layout.channels, x.device),

@@ -166,3 +166,14 @@ def test_the_function_refuses_a_nested_vector_after_a_dense_one(role):
     batch_norm(X, **vectors)
     with pytest.raises(TypeError, match=f"{role} must be a dense tensor"):
         batch_norm(X, **vectors | {role: torch.nested.nested_tensor([torch.ones(4)] * 2)})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("role", ["running_mean", "weight"])
+def test_a_layer_refuses_a_nested_vector_after_a_dense_one(role):
+    layer = syncnorm.SyncBatchNorm(4)
+    layer(torch.randn(3, 4))
+    nested = torch.nested.nested_tensor([torch.ones(4)] * 2)
+    setattr(layer, role, torch.nn.Parameter(nested) if role == "weight" else nested)
+    with pytest.raises(TypeError, match=f"{role} must be a dense tensor"):
+        layer(torch.randn(3, 4))

@@ -259,3 +259,12 @@ def test_compiled_int8_inference_gives_the_eager_result():
     x, residual = torch.randint(-128, 128, (2, 3, 5, 4, 4), dtype=torch.int8)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(x, residual), layer(x, residual))
+
+
+def test_a_momentum_that_is_a_tensor_is_read_on_every_call():
+    x, ours, theirs = torch.randn(8, 3), syncnorm.SyncBatchNorm(3), torch.nn.BatchNorm1d(3)
+    ours.momentum = torch.zeros((), dtype=torch.float64)
+    for theirs.momentum in 0.5, 0.125:
+        ours.momentum.fill_(theirs.momentum)
+        ours(x), theirs(x)
+    torch.testing.assert_close(ours.running_mean, theirs.running_mean)
