@@ -15,6 +15,7 @@ UNFUSED = "syncnorm unfused"
 SILENT = "syncnorm, no exchange"
 TORCH = "torch"
 TORCH_COMPILED = "torch compiled"
+TORCH_WAITING = "torch, kept in step"
 TORCH_SYNC = "torch SyncBatchNorm"
 QUANTIZED = "torch quantized"
 ONEDNN = "oneDNN"
@@ -158,7 +159,8 @@ def _lrn(scope: Scope) -> Iterator[Case]:
 
 
 def _step(scope: Scope) -> Iterator[Case]:
-    contenders = (OURS, UNFUSED, *([ON_TORCH, SILENT] if scope.gpu else []), TORCH, scope.synchronized_peer)
+    controls = (ON_TORCH, SILENT) if scope.gpu else (SILENT, TORCH_WAITING) * scope.full
+    contenders = (OURS, UNFUSED, *controls, TORCH, scope.synchronized_peer)
     variants = COMMON_VARIANTS if scope.gpu else VARIANTS[: 1 + scope.full]
     for batch, (dtype, layout) in product((2, 64) if scope.gpu and scope.full else (2,), variants):
         yield Case("step", scope.images(batch), dtype, layout, contenders, TUNED)

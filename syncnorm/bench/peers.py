@@ -1,5 +1,7 @@
 """Other implementations, each set up the way that suits it best."""
 
+from collections.abc import Callable
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -16,6 +18,24 @@ class TorchSyncBatchNorm(nn.BatchNorm2d):
             input, self.weight, self.bias, self.running_mean, self.running_var, self.eps, self.momentum,
             dist.group.WORLD, dist.get_world_size(),
         )  # fmt: skip
+
+
+class WaitingBatchNorm(nn.BatchNorm2d):
+    """torch's local layer, made to wait for all ranks in each direction as any synchronized one must."""
+
+    def __init__(self, wait: Callable[[], object], channels: int) -> None:
+        super().__init__(channels)
+        self._wait_for_ranks = wait
+
+    def _wait(self, *_: object) -> None:
+        self._wait_for_ranks()
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._wait()
+        y = super().forward(input)
+        if y.grad_fn is not None:
+            y.grad_fn.register_prehook(self._wait)
+        return y
 
 
 def fairscale_norm(channels: int) -> nn.Module:

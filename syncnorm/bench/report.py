@@ -22,7 +22,8 @@ _SECTIONS = {
     "step": (
         "Whole training steps",
         "Forward, loss, backward and SGD, under DDP where there are several ranks. syncnorm is "
-        "`convert(model, fuse=True)`; torch is local batch norm. bfloat16 is autocast.",
+        "`convert(model, fuse=True)`; torch is local batch norm. bfloat16 is autocast. *Kept in step*, "
+        "torch's layer also waits for the other ranks in each direction, and uses nothing that they send.",
     ),
     "graphs": (
         "Whole steps as CUDA graphs",

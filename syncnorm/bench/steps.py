@@ -51,9 +51,12 @@ def contender(team: Team, case: Case, name: str) -> Contender:
         ratio = None if name == cases.TORCH else cases.RATIOS.get(name, 1.0)
         if ours and ratio is not None:
             factories = {"conv": functools.partial(syncnorm.BinaryConv2d, ratio=ratio)}
+    if name == cases.TORCH_WAITING:
+        message = comm.connect(transport).exchange("the benchmark", "wait", 1).open(team.device)
+        factories = {"norm": functools.partial(peers.WaitingBatchNorm, message.allreduce)}
     model = trained = _model(team, case, **factories)
     if case.feature != "binary":
-        shared = name not in (cases.TORCH, cases.SILENT)
+        shared = name not in (cases.TORCH, cases.TORCH_WAITING, cases.SILENT)
         if ours:
             model = trained = syncnorm.convert(model, fuse=name != cases.UNFUSED)
             context = functools.partial(team.exchanging, transport) if shared else syncnorm.local

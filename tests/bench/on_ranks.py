@@ -101,3 +101,14 @@ def test_a_case_past_the_time_limit_is_recorded_and_is_no_failure(team):
     assert row.problems() == {OURS: OUT_OF_TIME, TORCH: OUT_OF_TIME}
     assert not row.ours_failed()
     assert Row(case, {OURS: {"problem": "wrong: by 1"}}, 1).ours_failed()
+
+
+def test_the_control_waits_twice_in_each_layer_and_keeps_local_statistics(team, monkeypatch):
+    monkeypatch.setitem(models._RESNETS, "tiny", ((1,), (1, 3, 1), 4))
+    case = Case("step", (2, 3, 16, 16), network="tiny")
+    contender = steps.contender(team, case, cases.TORCH_WAITING)
+    assert error_of(contender) < contender.tolerance
+    channels = syncnorm.comm.connect(team.transport).job.channels.values()
+    before = sum(channel.count for channel in channels)
+    contender.run()
+    assert sum(channel.count for channel in channels) - before == 2 * 5
