@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """False once its storage is freed, when the address of a view is just its offset."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+
+
 @dataclass(frozen=True)
 class Layout:
     outer: int
@@ -26,19 +31,15 @@ class Layout:
 
     def fits(self, tensor: Tensor, alignment: int) -> bool:
         """Whether a kernel can read `tensor` in this layout."""
-        address = tensor.data_ptr()
-        return (
-            address > 0
-            and not address % alignment
-            and (tensor.stride() == self.strides or self._holds(tensor))
-        )
+        aligned = has_memory(tensor) and not tensor.data_ptr() % alignment
+        return aligned and (tensor.stride() == self.strides or self._holds(tensor))
 
     def conform(self, tensor: Tensor, alignment: int) -> Tensor:
         """`tensor` if it fits, or else a copy."""
         if self.fits(tensor, alignment):
             return tensor
         zeros = tensor._is_zerotensor()  # autograd's gradient of a step function
-        if not tensor.data_ptr() and self.outer and not zeros:
+        if not has_memory(tensor) and self.outer and not zeros:
             raise ValueError(f"a tensor of shape {tuple(self.shape)} has no memory: was its storage freed?")
         copy = torch.empty_strided(self.shape, self.strides, dtype=tensor.dtype, device=tensor.device)
         return copy.zero_() if zeros else copy.copy_(tensor)

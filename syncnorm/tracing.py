@@ -101,6 +101,10 @@ def keep_operator_order() -> None:
         config.reorder_for_peak_memory = False
 
 
+# As `torch.compiler.disable`, but it imports the compiler only when the function is called.
+uncompiled = torch._disable_dynamo
+
+
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second it takes to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from syncnorm import tracing
 from syncnorm.batchnorm import higher_order, passes
@@ -35,6 +36,8 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if is_dynamo_compiling():  # a compiled function has called the backward of an eager forward
+            return _uncompiled_backward(ctx, dy)
         x, weight, mask, gates = ctx.saved_tensors
         plan, peers, saved = ctx.call
         wanted = ctx.needs_input_grad
@@ -45,6 +48,7 @@ class _BatchNorm(torch.autograd.Function):
 
 
 _apply = tracing.lean_apply(_BatchNorm)
+_uncompiled_backward = tracing.uncompiled(_BatchNorm.backward)
 
 
 def no_positions(x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from syncnorm.batchnorm.peers import Peers
 from syncnorm.batchnorm.plan import Plan
 from syncnorm.comm import Message
 from syncnorm.kernels.batchnorm import FORWARD
+from syncnorm.layout import has_memory
 
 Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # running_mean, running_var, num_batches_tracked
 NO_BUFFERS = None, None, None
@@ -24,11 +25,21 @@ _NEEDS_CENTRE = math.inf
 
 
 def _refuse_freed() -> NoReturn:
-    raise ValueError("a parameter or buffer of batch norm has no memory: was its storage freed?")
+    raise ValueError("a parameter, buffer or mask of batch norm has no memory: was its storage freed?")
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    return tensor.contiguous() if has_memory(tensor) else _refuse_freed()
 
 
 def _prepare_mask(plan: Plan, mask: Tensor) -> Tensor | None:
-    return plan.kernels.prepare_mask(plan.layout.fold_positions(mask)) if plan.variant.masked else None
+    if not plan.variant.masked:
+        return None
+    return (
+        plan.kernels.prepare_mask(plan.layout.fold_positions(mask)) if has_memory(mask) else _refuse_freed()
+    )
 
 
 def forward(
@@ -47,9 +58,7 @@ def forward(
     if plan.irregular:
         x = plan.layout.conform(x, kernels.alignment)
         residual = None if residual is None else plan.layout.conform(residual, kernels.alignment)
-        weight, bias, mean, var = (
-            None if tensor is None else tensor.contiguous() for tensor in (weight, bias, mean, var)
-        )
+        weight, bias, mean, var, batches = map(_dense, (weight, bias, *buffers))
     y = plan.new_activation() if plan.new_activation else empty_like(x)
     saved = gates = message = None
     if keep_state:

@@ -13,7 +13,7 @@ from syncnorm.batchnorm.checks import Options, Settings, check_call
 from syncnorm.batchnorm.peers import Route, route
 from syncnorm.kernels import Reader
 from syncnorm.kernels.batchnorm import BACKWARD, CUMULATIVE, FORWARD, Kernels, Variant
-from syncnorm.layout import Layout
+from syncnorm.layout import Layout, has_memory
 
 Allocator = Callable[[], Tensor]
 
@@ -28,7 +28,7 @@ class Plan:
     kernels: Kernels
     device: torch.device
     types: tuple[type, ...]  # kept alive, since the plan's key holds their addresses
-    irregular: bool  # a tensor must be copied before a kernel can read it
+    irregular: bool  # a kernel cannot take some tensor as it is
     differentiable: bool
     batch_statistics: bool
     centred: bool  # the sums are always taken about the mean
@@ -94,11 +94,11 @@ def plan_for(
         numbers: Any = tuple(option.item() if isinstance(option, Tensor) else option for option in options)
         return plan_for(*tensors, numbers)
     check_call(*tensors, Settings(*options))
-    return kernels.remember(key, _new_plan(tensors, Settings(*options)))
+    return kernels.remember(key, _new_plan(tensors, Settings(*options), key[0] is not None))
 
 
-def _new_plan(tensors: tuple[Any, ...], settings: Settings) -> Plan:
-    x, weight, bias, residual, mask, mean, var, _ = tensors
+def _new_plan(tensors: tuple[Any, ...], settings: Settings, described: bool) -> Plan:
+    x, weight, bias, residual, mask, mean, var, batches = tensors
     usual = torch.float64 if x.dtype == torch.float64 else torch.float32
     parameters = [tensor for tensor in (weight, bias) if tensor is not None]
     layout = Layout.of(x)
@@ -113,8 +113,13 @@ def _new_plan(tensors: tuple[Any, ...], settings: Settings) -> Plan:
     )
     shape = {"outer": layout.outer, "channels": layout.channels, "inner": layout.inner}
     backend: Kernels = kernels.load("batchnorm", x.device).Kernels(variant, *shape.values(), x.device)
-    regular = all(layout.fits(tensor, backend.alignment) for tensor in (x, residual) if tensor is not None)
-    contiguous = all(tensor.is_contiguous() for tensor in (weight, bias, mean, var) if tensor is not None)
+    activations = [tensor for tensor in (x, residual) if tensor is not None]
+    vectors = [tensor for tensor in (weight, bias, mean, var, batches) if tensor is not None]
+    regular = (
+        described
+        and all(layout.fits(tensor, backend.alignment) for tensor in activations)
+        and all(has_memory(tensor) and tensor.is_contiguous() for tensor in vectors)
+    )
     forward = FORWARD.blank(
         **shape,
         unbiased=bool(settings.unbiased),
@@ -130,13 +135,13 @@ def _new_plan(tensors: tuple[Any, ...], settings: Settings) -> Plan:
         backend,
         x.device,
         types=tuple(map(type, tensors)),
-        irregular=not (regular and contiguous),
+        irregular=not regular,
         differentiable=x.dtype != torch.int8,
         batch_statistics=settings.batch_statistics,
         centred=x.dtype == torch.float64,
         gate_words=gate_words(x) if variant.gate == "stored" else 0,
         describe=kernels.dlpack().describe,
-        regular_pair=(regular and kernels.dlpack().describe(x, x)) or b"",
+        regular_pair=kernels.dlpack().describe(x, x) if regular else b"",
         forward_record=kernels.dlpack().fill_in(forward),
         backward_record=_backward_record(layout, settings.slope or 0.0),
         forward_route=route("forward", 1 + backend.sum_rows * layout.channels, x.device),

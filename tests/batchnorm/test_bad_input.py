@@ -67,6 +67,19 @@ def test_freed_storage():
         batch_norm(X, None, None, freed(torch.ones(4)), training=True)
 
 
+@pytest.mark.parametrize("offset", [0, 16])
+@pytest.mark.parametrize("role", ["input", "weight", "running_var", "residual", "mask"])
+def test_a_view_whose_storage_is_freed_after_a_good_call(role, offset):
+    tensors = {"input": X, "residual": X, "mask": X[:, 0] > 0}
+    tensors |= {name: torch.ones(4) for name in ("weight", "running_mean", "running_var")}
+    like = tensors[role]
+    view = tensors[role] = like.new_ones(offset + like.numel())[offset:].view(like.shape)
+    batch_norm(**tensors, training=True)
+    view.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage freed"):
+        batch_norm(**tensors, training=True)
+
+
 @pytest.mark.parametrize(("name", "dimensions"), [("1d", 4), ("2d", 3), ("3d", 4)])
 def test_wrong_rank(name, dimensions):
     with pytest.raises(ValueError, match=rf"input \(got {dimensions}D input\)"):

@@ -268,3 +268,12 @@ def test_a_momentum_that_is_a_tensor_is_read_on_every_call():
         ours.momentum.fill_(theirs.momentum)
         ours(x), theirs(x)
     torch.testing.assert_close(ours.running_mean, theirs.running_mean)
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_a_compiled_function_runs_the_backward_of_an_eager_forward():
+    x, dy = torch.randn(4, 3, 5, requires_grad=True), torch.randn(4, 3, 5)
+    y = syncnorm.SyncBatchNorm(3)(x)
+    (expected,) = torch.autograd.grad(y, x, dy, retain_graph=True)
+    torch.compile(lambda dy: y.backward(dy * 1), backend="eager")(dy)
+    assert torch.equal(x.grad, expected)

@@ -22,6 +22,9 @@ _DATA, _DEVICE, _KIND, _SHAPE, _STRIDES, _OFFSET, _TENSOR_WORDS = range(7)
 _AXES = 0xFFFFFFFF
 _ALIGNMENT = 16  # the most that a backend asks for
 _MOST_WORDS = 512
+# A view of freed storage has its offset for an address. Little real memory lies this low, and none of it
+# below the second bound, so such a view is not taken for the tensor that it was.
+_LOW, _LOWEST = 1 << 36, 1 << 22
 
 
 class _Interface(ctypes.Structure):
@@ -74,7 +77,7 @@ def describer() -> Callable[[int, int, int], int]:
             if at + 3 + 2 * axes + count > _MOST_WORDS:
                 return cpython.new_reference(none)
             words[at], words[at + 1] = tensor[_DEVICE], tensor[_KIND]
-            words[at + 2] = address % _ALIGNMENT if address else -1
+            words[at + 2] = address % _ALIGNMENT - _ALIGNMENT * ((address < _LOW) + (address < _LOWEST))
             at += 3
             for axis in range(axes):
                 words[at] = pointer(tensor[_SHAPE], np.int64)[axis]
@@ -123,7 +126,7 @@ def _builtin(build: Any, bound: object) -> Any:
 
 
 # Bytes that are equal where the tensors (or None) have the same types, devices, dtypes, shapes, strides and
-# alignments. It gives None if one is not a dense tensor with storage.
+# alignments; torch's int1 to int7 count as int8. It gives None if one is not a dense tensor with storage.
 describe: Callable[..., bytes | None] = _builtin(describer, None)
 
 
