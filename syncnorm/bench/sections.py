@@ -84,7 +84,17 @@ def _layers(datasets: list[Data]) -> str:
         table(("geometric mean of speedups", "inputs", *columns), means),
         f"The worst plain cases against {rival}, then the worst of the others:" * bool(ranked),
         _by_case(plain + others),
+        _worst_together(where(ranked, feature="plain"), rival),
     )
+
+
+def _worst_together(rows: list[Row], rival: str) -> str:
+    speedups = [(divide(row.value(rival, "together"), row.value(OURS, "together")), row) for row in rows]
+    measured = [(speedup, row.case.name) for speedup, row in speedups if speedup]
+    if not measured:
+        return ""
+    speedup, name = min(measured)
+    return f"Counting each turn's slowest rank for both, the worst plain case is {times(speedup)}: {name}."
 
 
 def _sizes(datasets: list[Data]) -> str:

@@ -54,9 +54,9 @@ def race(team: Team, builders: Builders, seconds: float, memory: bool) -> dict[s
     finally:
         gc.enable()
     peaks = {name: _peak_bytes(team, contender) for name, contender in contenders.items() if memory}
-    everyone = team.gather(({name: _summarize(taken) for name, taken in samples.items()}, peaks))
+    everyone = team.gather((samples, peaks))
     for name in contenders:
-        results[name] |= max((summary[name] for summary, _ in everyone), key=lambda one: one["seconds"])
+        results[name] |= _summarize_ranks([taken[name] for taken, _ in everyone])
         if memory:
             results[name]["peak_bytes"] = max(peak[name] for _, peak in everyone)
     return results
@@ -131,6 +131,12 @@ def _sample(team: Team, contender: Contender, calls: int) -> Sample:
 
 def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def _summarize_ranks(ranks: list[list[Sample]]) -> Result:
+    slowest_in_each_turn = [max(turn).seconds for turn in zip(*ranks, strict=True)]
+    slowest_rank = max(map(_summarize, ranks), key=lambda one: one["seconds"])
+    return slowest_rank | {"together": _rounded(statistics.median(slowest_in_each_turn), 4)}
 
 
 def _summarize(samples: list[Sample]) -> Result:

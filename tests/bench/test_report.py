@@ -2,7 +2,7 @@
 
 import pytest
 
-from syncnorm.bench import cases, report, sections, targets
+from syncnorm.bench import cases, report, sections, targets, timing
 from syncnorm.bench.cases import FAIRSCALE, OURS, SUITES, TORCH, TUNED, Case, Scope, select
 from syncnorm.bench.results import Data, Row, load_folder
 from tests.support.jobs import ROOT
@@ -146,3 +146,13 @@ def test_files_that_cannot_make_a_page_are_named(tmp_path):
     (tmp_path / "step.json").write_text('{"format": 1, "sui')
     with pytest.raises(ValueError, match=r"step\.json is not a data file"):
         report.find_runs(tmp_path)
+
+
+def test_ranks_that_are_slow_in_turn_show_only_when_taken_together():
+    ranks = [[timing.Sample(seconds, 0) for seconds in rank] for rank in ([2, 2, 1, 1, 1], [1, 1, 2, 2, 1])]
+    local = timing._summarize_ranks(ranks)
+    assert (local["seconds"], local["together"]) == (1, 2)
+    results = {OURS: {"seconds": 1.6, "together": 1.6}, TORCH: local}
+    page = sections.tables([data("layers", [Row(Case("plain", (2, 4), network=TUNED), results, 1)])])
+    assert "0.62×" in page
+    assert "the worst plain case is 1.25×" in page
