@@ -4,7 +4,6 @@ They never see the buffers, which the graph updates. Activation checkpointing ca
 that mutates its arguments, nor one whose arguments a later call has changed.
 """
 
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from syncnorm import custom_ops, tracing
 from syncnorm.batchnorm import passes
 from syncnorm.batchnorm.autograd import no_positions
-from syncnorm.batchnorm.checks import Settings
+from syncnorm.batchnorm.checks import Options, Settings
 from syncnorm.batchnorm.moments import update_running
 from syncnorm.batchnorm.passes import NO_BUFFERS, Buffers
 from syncnorm.batchnorm.plan import gate_words, plan_for
@@ -25,9 +24,8 @@ _ON_HOST = torch.Tag.cudagraph_unsafe
 _ALONE = -1
 
 
-@lru_cache
-def _settings(eps: float, slope: float | None) -> Settings:
-    return Settings(True, 0.0, eps, slope, True)
+def _options(eps: float, slope: float | None, batch_statistics: bool = True) -> Options:
+    return batch_statistics, 0.0, eps, slope, True
 
 
 def _fake_forward(x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> list[Tensor]:
@@ -76,7 +74,7 @@ def _forward(
     site = None if key is None else Site.numbered(key.tolist())  # type: ignore[arg-type]
     if site is not None and site.idle:
         mask = no_positions(x)
-    plan = plan_for(x, weight, bias, residual, mask, *NO_BUFFERS, _settings(eps, slope))
+    plan = plan_for(x, weight, bias, residual, mask, *NO_BUFFERS, _options(eps, slope))
     recomputing = tracing.in_backward()
     peers = None if site is None else site.peers(recomputing)
     updating = site is not None and not recomputing and site.collected is None
@@ -115,7 +113,7 @@ def _backward(
     gates: Tensor | None,
 ) -> list[Tensor]:
     """The `wanted` ones of the gradients of x, weight, bias and residual."""
-    plan = plan_for(x, weight, bias, x if residual else None, mask, *NO_BUFFERS, _settings(eps, slope))
+    plan = plan_for(x, weight, bias, x if residual else None, mask, *NO_BUFFERS, _options(eps, slope))
     peers = None
     if (number := site_key.tolist()) != _ALONE:
         site = Site.numbered(number)  # type: ignore[arg-type]
@@ -138,7 +136,7 @@ def int8_inference(
     slope: float | None,
 ) -> Tensor:
     tensors, buffers = (x, weight, bias, residual, mask), (running_mean, running_var, None)
-    plan = plan_for(*tensors, *buffers, Settings(False, 0.0, eps, slope, True))
+    plan = plan_for(*tensors, *buffers, _options(eps, slope, batch_statistics=False))
     return passes.forward(plan, None, *tensors, buffers, False)[0]
 
 

@@ -28,18 +28,18 @@ def _refuse_freed() -> NoReturn:
     raise ValueError("a parameter, buffer or mask of batch norm has no memory: was its storage freed?")
 
 
+def _with_memory(tensor: Tensor) -> Tensor:
+    return tensor if has_memory(tensor) else _refuse_freed()
+
+
 def _dense(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None:
-        return None
-    return tensor.contiguous() if has_memory(tensor) else _refuse_freed()
+    return None if tensor is None else _with_memory(tensor).contiguous()
 
 
 def _prepare_mask(plan: Plan, mask: Tensor) -> Tensor | None:
     if not plan.variant.masked:
         return None
-    return (
-        plan.kernels.prepare_mask(plan.layout.fold_positions(mask)) if has_memory(mask) else _refuse_freed()
-    )
+    return plan.kernels.prepare_mask(plan.layout.fold_positions(_with_memory(mask)))
 
 
 def forward(

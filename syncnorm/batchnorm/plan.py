@@ -13,6 +13,7 @@ from syncnorm.batchnorm.checks import Options, Settings, check_call
 from syncnorm.batchnorm.peers import Route, route
 from syncnorm.kernels import Reader
 from syncnorm.kernels.batchnorm import BACKWARD, CUMULATIVE, FORWARD, Kernels, Variant
+from syncnorm.kernels.record import Record
 from syncnorm.layout import Layout, has_memory
 
 Allocator = Callable[[], Tensor]
@@ -50,12 +51,14 @@ class Plan:
 
     def frozen_relu(self) -> "Plan":
         """A plan whose backward has fixed statistics, and gives 0 where the activation is closed."""
-        return replace(self, batch_statistics=False, backward_record=_backward_record(self.layout, 0.0))
+        return replace(
+            self, batch_statistics=False, backward_record=_record(BACKWARD, self.layout, slope=0.0)
+        )
 
 
-def _backward_record(layout: Layout, slope: float) -> Reader:
-    sizes = {"outer": layout.outer, "channels": layout.channels, "inner": layout.inner}
-    return kernels.dlpack().fill_in(BACKWARD.blank(**sizes, slope=slope))
+def _record(kind: Record, layout: Layout, **fields: float) -> Reader:
+    blank = kind.blank(outer=layout.outer, channels=layout.channels, inner=layout.inner, **fields)
+    return kernels.dlpack().fill_in(blank)
 
 
 def gate_words(x: Tensor) -> int:
@@ -111,8 +114,8 @@ def _new_plan(tensors: tuple[Any, ...], settings: Settings, described: bool) -> 
         residual=residual is not None,
         masked=mask is not None and layout.outer > 0,
     )
-    shape = {"outer": layout.outer, "channels": layout.channels, "inner": layout.inner}
-    backend: Kernels = kernels.load("batchnorm", x.device).Kernels(variant, *shape.values(), x.device)
+    shape = layout.outer, layout.channels, layout.inner
+    backend: Kernels = kernels.load("batchnorm", x.device).Kernels(variant, *shape, x.device)
     activations = [tensor for tensor in (x, residual) if tensor is not None]
     vectors = [tensor for tensor in (weight, bias, mean, var, batches) if tensor is not None]
     regular = (
@@ -120,8 +123,9 @@ def _new_plan(tensors: tuple[Any, ...], settings: Settings, described: bool) -> 
         and all(layout.fits(tensor, backend.alignment) for tensor in activations)
         and all(has_memory(tensor) and tensor.is_contiguous() for tensor in vectors)
     )
-    forward = FORWARD.blank(
-        **shape,
+    forward_record = _record(
+        FORWARD,
+        layout,
         unbiased=bool(settings.unbiased),
         slope=settings.slope or 0.0,
         eps=settings.eps,
@@ -142,8 +146,8 @@ def _new_plan(tensors: tuple[Any, ...], settings: Settings, described: bool) -> 
         gate_words=gate_words(x) if variant.gate == "stored" else 0,
         describe=kernels.dlpack().describe,
         regular_pair=kernels.dlpack().describe(x, x) if regular else b"",
-        forward_record=kernels.dlpack().fill_in(forward),
-        backward_record=_backward_record(layout, settings.slope or 0.0),
+        forward_record=forward_record,
+        backward_record=_record(BACKWARD, layout, slope=settings.slope or 0.0),
         forward_route=route("forward", 1 + backend.sum_rows * layout.channels, x.device),
         backward_route=route("backward", 2 * layout.channels, x.device),
         new_activation=quick if type(x) is Tensor else None,
