@@ -9,13 +9,13 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from syncnorm import binary, functional
-    from syncnorm.batchnorm.conversion import convert, revert
-    from syncnorm.batchnorm.description import describe
     from syncnorm.batchnorm.modules import SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d
     from syncnorm.batchnorm.recompute import recompute_stats
     from syncnorm.batchnorm.scope import local
     from syncnorm.binary import BinaryConv2d, BinaryLinear
     from syncnorm.comm import init
+    from syncnorm.conversion.convert import convert, revert
+    from syncnorm.conversion.description import describe
     from syncnorm.lrn import LocalResponseNorm
 
 # Names load on first use, so the launcher starts without importing torch.
@@ -27,12 +27,12 @@ _HOMES = {
     "SyncBatchNorm1d": "batchnorm.modules",
     "SyncBatchNorm2d": "batchnorm.modules",
     "SyncBatchNorm3d": "batchnorm.modules",
-    "convert": "batchnorm.conversion",
-    "describe": "batchnorm.description",
+    "convert": "conversion.convert",
+    "describe": "conversion.description",
     "init": "comm",
     "local": "batchnorm.scope",
     "recompute_stats": "batchnorm.recompute",
-    "revert": "batchnorm.conversion",
+    "revert": "conversion.convert",
 }
 
 __all__ = [

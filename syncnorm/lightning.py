@@ -6,9 +6,9 @@ from lightning.pytorch.plugins import LayerSync
 from torch import nn
 
 from syncnorm import comm
-from syncnorm.batchnorm import fusion
-from syncnorm.batchnorm.conversion import convert, revert
 from syncnorm.batchnorm.modules import SyncBatchNorm
+from syncnorm.conversion import fusion
+from syncnorm.conversion.convert import convert, revert
 
 __all__ = ["SyncNorm"]
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from syncnorm.batchnorm.fusion import bytecode
-from syncnorm.batchnorm.fusion.guards import Untraceable, is_constant
-from syncnorm.batchnorm.fusion.standins import Computed, Global, StandIn, Submodule, meaning_of
+from syncnorm.conversion.fusion import bytecode
+from syncnorm.conversion.fusion.guards import Untraceable, is_constant
+from syncnorm.conversion.fusion.standins import Computed, Global, StandIn, Submodule, meaning_of
 
 if TYPE_CHECKING:
-    from syncnorm.batchnorm.fusion.tracer import Tracer
+    from syncnorm.conversion.fusion.tracer import Tracer
 
 # These are right on constants and containers, and the stand-ins refuse what they cannot answer.
 _RUN_NOW = ("bool", "enumerate", "float", "int", "len", "list", "range", "reversed", "tuple", "zip")

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import fx, nn
 
-from syncnorm.batchnorm.fusion import bytecode
-from syncnorm.batchnorm.fusion.guards import Untraceable
+from syncnorm.conversion.fusion import bytecode
+from syncnorm.conversion.fusion.guards import Untraceable
 
 if TYPE_CHECKING:
-    from syncnorm.batchnorm.fusion.tracer import Tracer
+    from syncnorm.conversion.fusion.tracer import Tracer
 
 
 @dataclass

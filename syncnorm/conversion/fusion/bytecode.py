@@ -6,8 +6,8 @@ import inspect
 from types import CodeType
 from typing import NamedTuple
 
-from syncnorm.batchnorm.counterparts import code_objects
-from syncnorm.batchnorm.fusion.guards import Untraceable
+from syncnorm.conversion.counterparts import code_objects
+from syncnorm.conversion.fusion.guards import Untraceable
 
 _UNSEEN = {
     "PUSH_EXC_INFO": "has a `try` or `with` block",

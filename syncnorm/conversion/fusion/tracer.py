@@ -15,10 +15,10 @@ import torch
 from torch import fx, nn
 from torch.nn import functional as F
 
-from syncnorm.batchnorm.fusion import sandbox
-from syncnorm.batchnorm.fusion.guards import Guards, Untraceable, is_constant
-from syncnorm.batchnorm.fusion.standins import Computed, Global, Module, Submodule, Value, meaning_of
 from syncnorm.batchnorm.modules import SyncBatchNorm
+from syncnorm.conversion.fusion import sandbox
+from syncnorm.conversion.fusion.guards import Guards, Untraceable, is_constant
+from syncnorm.conversion.fusion.standins import Computed, Global, Module, Submodule, Value, meaning_of
 
 NORMALIZE = SyncBatchNorm.forward
 RELUS = (F.relu, torch.relu, torch.relu_)

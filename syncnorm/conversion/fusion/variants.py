@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from syncnorm.batchnorm.fusion import patterns
-from syncnorm.batchnorm.fusion.guards import Untraceable, define
-from syncnorm.batchnorm.fusion.tracer import Tracer
+from syncnorm.conversion.fusion import patterns
+from syncnorm.conversion.fusion.guards import Untraceable, define
+from syncnorm.conversion.fusion.tracer import Tracer
 
 
 class Variant(NamedTuple):

@@ -13,9 +13,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from syncnorm import comm
-from syncnorm.batchnorm import fusion, naming
-from syncnorm.batchnorm.counterparts import Unconvertible, original_class, synchronized_class
+from syncnorm.batchnorm import naming
 from syncnorm.batchnorm.modules import SyncBatchNorm
+from syncnorm.conversion import fusion
+from syncnorm.conversion.counterparts import Unconvertible, original_class, synchronized_class
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -16,11 +16,11 @@ import torch
 from torch import fx, nn
 
 from syncnorm import tracing
-from syncnorm.batchnorm.fusion.guards import has_global_hooks
-from syncnorm.batchnorm.fusion.sandbox import example_arguments
-from syncnorm.batchnorm.fusion.tracer import NORMALIZE, OwnForward
-from syncnorm.batchnorm.fusion.variants import Analysis, Variant, analyze
 from syncnorm.batchnorm.modules import SyncBatchNorm
+from syncnorm.conversion.fusion.guards import has_global_hooks
+from syncnorm.conversion.fusion.sandbox import example_arguments
+from syncnorm.conversion.fusion.tracer import NORMALIZE, OwnForward
+from syncnorm.conversion.fusion.variants import Analysis, Variant, analyze
 
 _MOST_VARIANTS = 8
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from syncnorm.batchnorm.fusion.standins import Submodule, meaning_of
-from syncnorm.batchnorm.fusion.tracer import LEAKY_RELUS, NORMALIZE, RELUS, STATELESS, Tracer
 from syncnorm.batchnorm.modules import SyncBatchNorm
+from syncnorm.conversion.fusion.standins import Submodule, meaning_of
+from syncnorm.conversion.fusion.tracer import LEAKY_RELUS, NORMALIZE, RELUS, STATELESS, Tracer
 
 _ADDS = {operator.add: operator.add, torch.add: operator.add, operator.iadd: operator.iadd}
 _METHODS: dict[str, Any] = {

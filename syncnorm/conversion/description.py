@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from syncnorm.batchnorm import fusion
-from syncnorm.batchnorm.conversion import check_model, why_skipped
 from syncnorm.batchnorm.modules import SyncBatchNorm
+from syncnorm.conversion import fusion
+from syncnorm.conversion.convert import check_model, why_skipped
 
 Status = Literal["fused", "synchronized", "skipped"]
 

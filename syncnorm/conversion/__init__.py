@@ -1,0 +1,1 @@
+"""Converting, fusing and describing models."""
