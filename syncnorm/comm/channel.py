@@ -22,10 +22,11 @@ Link = TypeVar("Link")
 class Stop:
     """An exchange as its channel sees it: a place that all ranks must reach together."""
 
-    __slots__ = ("length", "next_length", "padded", "place", "serial")
+    __slots__ = ("__weakref__", "identity", "length", "next_length", "padded", "place", "serial")
 
-    def __init__(self, place: str, length: int = 0, serial: int = 0) -> None:
+    def __init__(self, place: str, length: int = 0, serial: int = 0, identity: str | None = None) -> None:
         self.place, self.length, self.serial = place, length, serial
+        self.identity = identity or place  # what the ranks compare; `place` is for messages
         self.next_length = 0  # 0 until something has followed it
         self.padded = 0
 
@@ -39,7 +40,7 @@ class Stop:
         It holds two 18-bit hashes t with their squares. Σt = n·t and Σt² = n·t² hold on one rank only if
         every t is the same, so all ranks see a mismatch at once. The sums are exact up to 2¹⁷ ranks.
         """
-        digest = hashlib.blake2b(ascii((self.place, self.length, self.serial)).encode(), digest_size=8)
+        digest = hashlib.blake2b(ascii((self.identity, self.length, self.serial)).encode(), digest_size=8)
         number = int.from_bytes(digest.digest())
         first, second = number % 2**18, (number >> 18) % 2**18
         return tuple(float(ranks * term) for term in (first, first**2, second, second**2))

@@ -34,5 +34,9 @@ class Group(Protocol):
     size: int
     transport: str  # "mpi" or "torch"
 
-    def exchange(self, name: str, phase: str, width: int) -> Exchange:
-        """A new exchange of `width` doubles, made just before its first use. Does not communicate."""
+    def exchange(self, name: str, phase: str, width: int, shown: str | None = None) -> Exchange:
+        """A new exchange of `width` doubles, made just before its first use. Does not communicate.
+
+        The ranks compare `name`. Messages use `shown` in its place, which may differ between ranks.
+        Dropping the exchange frees its memory, except for what a CUDA graph has captured.
+        """

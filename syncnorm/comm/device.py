@@ -1,6 +1,7 @@
 """Messages that are added on the device, by NCCL. The host never waits, so the device checks the header."""
 
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Self
@@ -29,22 +30,22 @@ class DeviceChannel(Channel[DeviceLink]):
     def __init__(self, key: str, members: tuple[int, ...], rank: int, device: torch.device) -> None:
         super().__init__(key, members, rank)
         self.device = device
-        self.captured = False  # by any CUDA graph
-        self._stops: dict[int, Stop] = {}
+        self.captured: set[DeviceMessage] = set()  # a CUDA graph may replay these at any time
+        self._stops: weakref.WeakValueDictionary[int, Stop] = weakref.WeakValueDictionary()
         self._unfinished: deque[tuple[int, Stop]] = deque()
         self.on_gpu = device.type == "cuda"
         self._stream: torch.cuda.Stream | None = None
-        self._handle: int | None = None  # of that stream
+        self.handle: int | None = None  # of that stream
         self._failed = torch.zeros(1, dtype=torch.int64, device=device)
         self._verdicts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=self.on_gpu)
         self._seen = self._verdicts.numpy().data
 
     def follow_stream(self) -> None:
         """The buffers and verdicts serve all streams, so one that takes over waits for the one before."""
-        if not self.on_gpu or torch._C._cuda_getCurrentRawStream(self.device.index) == self._handle:
+        if not self.on_gpu or torch._C._cuda_getCurrentRawStream(self.device.index) == self.handle:
             return
         current = torch.cuda.current_stream(self.device)
-        previous, self._stream, self._handle = self._stream, current, current.cuda_stream
+        previous, self._stream, self.handle = self._stream, current, current.cuda_stream
         # A capture cannot wait for work outside itself, and `torch.cuda.graph` has waited already.
         if previous is not None and _is_capturing(previous) == _is_capturing(current):
             current.wait_stream(previous)
@@ -53,14 +54,15 @@ class DeviceChannel(Channel[DeviceLink]):
         self._stops[stop.serial] = stop
         return checker(message, stop.header(), len(self.members), stop.serial, self._failed, self._verdicts)
 
-    def expect(self, stop: Stop) -> int:
+    def expect(self, stop: Stop, message: "DeviceMessage") -> int:
         """The number that the device will report when it has finished this exchange, or 0 for none."""
         # A captured exchange runs whenever its graph does, so there is no moment to expect it by.
         if self.on_gpu and torch.cuda.is_current_stream_capturing():
-            self.captured = True
+            self.captured.add(message)
             return 0
         unfinished, completed = self._unfinished, self._seen[COMPLETED]
-        while unfinished and unfinished[0][0] <= completed:
+        # A culprit's stop stays, to be named even if its exchange has been dropped.
+        while unfinished and unfinished[0][0] <= completed and not self._seen[CULPRIT]:
             unfinished.popleft()
         unfinished.append((self.count, stop))
         return self.count
@@ -84,6 +86,7 @@ class DeviceMessage:
     def __init__(self, channel: DeviceChannel, stop: Stop) -> None:
         self._channel, self._stop = channel, stop
         channel.follow_stream()
+        self._handle = channel.handle
         staged = torch.tensor(stop.header(), dtype=torch.float64, device="cpu", pin_memory=channel.on_gpu)
         with torch.inference_mode(False):
             self._buffer = torch.zeros(stop.length, dtype=torch.float64, device=channel.device)
@@ -94,6 +97,9 @@ class DeviceMessage:
 
     def open(self) -> Self:
         self._channel.follow_stream()
+        if self._channel.handle != self._handle:  # once dropped, the buffer must outlast this stream's work
+            self._handle = self._channel.handle
+            self._buffer.record_stream(torch.cuda.current_stream(self._channel.device))
         return self
 
     def allreduce(self) -> None:
@@ -104,7 +110,7 @@ class DeviceMessage:
                 self._send_resized(length)
             if length <= stop.length:
                 channel.link(self._buffer)
-            self._check(channel.expect(stop))
+            self._check(channel.expect(stop, self))
         finally:
             channel.waiting = None
 

@@ -26,12 +26,13 @@ class RankGroup:
         self.rank, self.size = members.index(job.rank), len(members)
         self._serials = itertools.count(1)
 
-    def exchange(self, name: str, phase: str, width: int) -> "GroupExchange":
+    def exchange(self, name: str, phase: str, width: int, shown: str | None = None) -> "GroupExchange":
         if width < 1:
             raise ValueError(f"an exchange needs at least one double, not {width}")
         if not threading.current_thread().daemon:  # autograd's own threads count as daemons
             self.job.thread = threading.current_thread()
-        return GroupExchange(self, Stop(f"the {phase} of {name}", HEADER + width, next(self._serials)))
+        stop = Stop(f"the {phase} of {shown or name}", HEADER + width, next(self._serials), f"{phase} {name}")
+        return GroupExchange(self, stop)
 
 
 class GroupExchange:

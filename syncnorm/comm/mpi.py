@@ -12,14 +12,11 @@ import torch.distributed as dist
 from syncnorm.comm import placement, shutdown, watchdog
 from syncnorm.comm.board import Board
 from syncnorm.comm.environment import claim_rank, detect_launch
-from syncnorm.comm.host import HostLink
 from syncnorm.comm.job import Job
 from syncnorm.comm.mpi_library import FINALIZED, load, world_ranks
 from syncnorm.comm.rendezvous import Rendezvous
 
 _YIELDING = 0.02  # seconds of yielding before the first sleep
-# Ranks on one machine that add through shared memory. Each reads all the others, so more leave it to MPI.
-MOST_SHARING = 16
 
 
 def _wait(done: Callable[[], bool]) -> None:
@@ -37,28 +34,8 @@ def _wait(done: Callable[[], bool]) -> None:
 class MpiLink:
     def __init__(self, mpi: Any, comm: Any, blocking: bool) -> None:
         self._mpi, self._comm, self._blocking = mpi, comm, blocking
-        self.shared: HostLink | None = None
-        self._longest_shared = 0
-
-    def share_memory(self, spin: bool) -> None:
-        """Collective, for ranks on one machine."""
-        from syncnorm.comm import shared  # loads Numba
-
-        comm = self._comm
-        if (memory := shared.map_together(comm)) is not None:
-            self.shared = shared.SharedLink(memory, comm.rank, comm.size, spin, self._wait_outside_mpi)
-            self._longest_shared = shared.LONGEST
-
-    def _wait_outside_mpi(self, done: Callable[[], bool]) -> None:
-        def probe_and_ask() -> bool:
-            self._comm.Iprobe()  # a rank may be waiting for the script's own message, which needs MPI calls
-            return done()
-
-        _wait(probe_and_ask)
 
     def bind(self, local: np.ndarray, total: np.ndarray) -> Callable[[], object]:
-        if self.shared and len(local) <= self._longest_shared:
-            return self.shared.bind(local, total)
         buffers = [(self._mpi.buffer(array), self._mpi.DOUBLE) for array in (local, total)]
         if self._blocking:
             return functools.partial(self._comm.Allreduce, *buffers)
@@ -114,10 +91,7 @@ class MpiJob(Job):
         comm = self._comm.Create_group(group, tag=int(key[-4:], 16) % 2**15)
         group.Free()
         everyone.Free()
-        link = MpiLink(self._mpi, comm, self.blocking)
-        if 1 < len(members) <= MOST_SHARING and set(members) <= set(self._node):
-            link.share_memory(spin=self.core_share >= 1)
-        return link
+        return MpiLink(self._mpi, comm, self.blocking)
 
     def node(self) -> tuple[int, ...]:
         return self._node

@@ -2,6 +2,7 @@
 
 import ctypes
 import types
+import weakref
 
 import pytest
 import torch
@@ -155,13 +156,12 @@ def test_a_stream_that_takes_over_waits_for_the_one_before_but_not_across_a_capt
             waits.append((self, other))
 
     waits, channel = [], DeviceChannel("key", (0,), 0, CPU)
-    message = DeviceMessage(channel, Stop("here", HEADER + 1))
     monkeypatch.setattr(channel, "on_gpu", True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream(current))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: current, raising=False)
     monkeypatch.setattr("syncnorm.comm.device._is_capturing", lambda stream: "graph" in stream)
     for current in "main", "main", "side", "graph", "graph branch":  # noqa: B007 (read by the stand-ins)
-        message.open()
+        channel.follow_stream()
     assert waits == [("side", "main"), ("graph branch", "graph")]
 
 
@@ -192,3 +192,27 @@ def test_sum_refuses_values_that_do_not_fit(values):
             layers.job.group([0]).exchange("a layer", "forward", 3).sum(values)
 
     assert on_threads(1, [], work)[1] == []
+
+
+def test_ranks_compare_the_name_and_messages_give_the_shown_one():
+    def work(layers):
+        group, one = layers.job.group(layers.job.ranks), torch.ones(1, dtype=torch.float64)
+        assert group.exchange("a layer", "forward", 1, f"mine {layers.rank}").sum(one) == 2
+        with pytest.raises(DivergenceError, match=r"forward of left .*\n.*forward of right "):
+            group.exchange(f"layer {layers.rank}", "forward", 1, ["left", "right"][layers.rank]).sum(one)
+
+    on_threads(2, [], work)
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+def test_a_dropped_exchange_frees_its_message(deferred):
+    def work(layers):
+        messages = weakref.WeakSet()
+        for width in range(1, 20):
+            exchange = layers.job.group([0]).exchange("a layer", "forward", width)
+            exchange.open(CPU).allreduce()
+            messages.add(exchange.open(CPU))
+        (channel,) = layers.job.channels.values()
+        assert len(messages) == 1 and len(getattr(channel, "_stops", ())) <= 1
+
+    on_threads(1, [], work, deferred)

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 import syncnorm
 from syncnorm import comm
-from syncnorm.comm import discovery, mpi, shared
 
 pytestmark = pytest.mark.mpi
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -116,22 +115,6 @@ def test_a_waiting_rank_keeps_the_scripts_own_messages_moving(world):
     if world.rank == 0:
         MPI.Request.Waitall(sends)
     strided.Free()
-
-
-@pytest.mark.parametrize("trouble", [None, "no folder", "a private folder"])
-def test_ranks_share_memory_only_if_all_can_and_leave_no_file(world, trouble, monkeypatch, tmp_path):
-    def missing(*arguments):
-        raise FileNotFoundError
-
-    monkeypatch.setattr(mpi, "MOST_SHARING", 16)
-    monkeypatch.setattr(shared, "FOLDER", tmp_path / "absent" if trouble == "no folder" else tmp_path)
-    if trouble == "a private folder" and world.rank == world.size - 1:
-        monkeypatch.setattr(shared, "open", missing, raising=False)
-    link = discovery.mpi_job().host_link("1234", tuple(range(world.size)))
-    assert (link.shared is not None) == (trouble is None and world.size > 1)
-    link.bind(np.arange(5.0), total := np.empty(5))()
-    assert total.tolist() == [world.size * value for value in range(5)]
-    assert not list(tmp_path.iterdir())
 
 
 @needs_gpu
