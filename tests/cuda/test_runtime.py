@@ -1,6 +1,8 @@
 """The launch code, against the emulator's stand-ins and as much of real CuPy as works without a driver."""
 
 import ctypes
+import errno
+import os
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,7 @@ import torch
 
 import syncnorm
 from syncnorm.kernels.cuda import runtime
-from tests.emulator import emulate_cuda
+from tests.emulator import emulate_cuda, standins
 from tests.support.jobs import run
 
 CPU = torch.device("cpu")
@@ -95,6 +97,32 @@ def test_cupy_loads_under_a_home_that_cannot_be_written(tmp_path, monkeypatch):
             syncnorm.SyncBatchNorm(4).cuda()(torch.randn(2, 4, 8).cuda()).cpu()
     """
     done = run([sys.executable, "-c", script], env={"HOME": str(tmp_path / "home")})
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_cache_with_no_room_is_done_without(monkeypatch):
+    compile_anywhere = standins.RawModule.get_function
+
+    def compile_and_save(module, name):
+        if os.environ["CUPY_CACHE_IN_MEMORY"] != "1":
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        return compile_anywhere(module, name)
+
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "0")
+    monkeypatch.setattr(standins.RawModule, "get_function", compile_and_save)
+    runtime._function.cache_clear()
+    with emulate_cuda():
+        launch()
+    assert os.environ["CUPY_CACHE_IN_MEMORY"] == "1"
+
+
+def test_the_cuda_backend_never_imports_numba():
+    script = """if True:
+        import sys
+        from syncnorm.kernels.cuda import batchnorm, binary, lrn
+        assert "numba" not in sys.modules
+    """
+    done = run([sys.executable, "-c", script])
     assert done.returncode == 0, done.stdout
 
 

@@ -44,12 +44,6 @@ class Gpu:
 
         return noted
 
-    def _cuda_getDevice(self):
-        return self.index
-
-    def _cuda_getCurrentRawStream(self, index):
-        return self.stream
-
     def is_current_stream_capturing(self):
         return self.capturing
 
@@ -97,7 +91,8 @@ def emulate_cuda(order=None, multiprocessors=4, checked=False):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runtime, "load_cupy", lambda: _CUPY)
         patch.setattr(runtime, "cuda", gpu)
-        patch.setattr(runtime, "_C", gpu)
+        patch.setattr(runtime, "current_gpu", lambda: gpu.index)
+        patch.setattr(runtime, "current_raw_stream", lambda index: gpu.stream)
         patch.setattr(runtime, "_thread", runtime._Thread())
         patch.setitem(kernels.BACKENDS, "cpu", kernels.BACKENDS["cuda"])
         if checked:

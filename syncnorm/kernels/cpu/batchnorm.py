@@ -1,8 +1,6 @@
 """Batch normalization on the CPU. Each kernel is compiled when it is first needed."""
 
-import math
-import threading
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,17 +10,10 @@ from syncnorm.kernels.batchnorm import Variant
 from syncnorm.kernels.cpu import batchnorm_kernels as build
 from syncnorm.kernels.cpu.batchnorm_walks import scratch_size
 from syncnorm.kernels.cpu.mask import spread
-from syncnorm.kernels.cpu.runtime import ELEMENTS_PER_THREAD, Kernel, compile_kernel, launcher
+from syncnorm.kernels.cpu.runtime import ELEMENTS_PER_THREAD, Kernel, compile_kernel, launcher, scratch
 from syncnorm.kernels.cpu.simd_memory import STORAGE
 
 _MOST_THREADS = 256
-
-
-class _Scratch(threading.local):
-    kept: tuple[int, Any] = 0, None  # the size, and the memory
-
-
-_scratch = _Scratch()
 
 
 class Kernels:
@@ -37,22 +28,13 @@ class Kernels:
         # Each thread keeps sums for every channel, so it should see each channel several times.
         elements_per_thread = max(ELEMENTS_PER_THREAD, 16 * channels)
         self._threads = max(1, min(_MOST_THREADS, outer * channels * inner // elements_per_thread))
-        self._scratch_size = scratch_size(channels, inner, self._threads)
-
-    def scratch(self) -> Tensor:
-        size, memory = _scratch.kept
-        if size < self._scratch_size:
-            with torch.inference_mode(False):
-                memory = torch.zeros(self._scratch_size, dtype=torch.float64, device="cpu")
-            _scratch.kept = self._scratch_size, memory
-        return memory
+        self.scratch = partial(scratch, scratch_size(channels, inner, self._threads))
 
     def prepare_mask(self, mask: Tensor) -> Tensor:
         return spread(mask, *self._shape)
 
     def _kernel(self, builder: Any, *options: Any) -> Kernel:
-        brief = math.prod(self._shape) < 2 * ELEMENTS_PER_THREAD
-        return launcher(compile_kernel(builder, self._stored, *options), self._threads, brief)
+        return launcher(compile_kernel(builder, self._stored, *options), self._threads)
 
     @cached_property
     def sum_input(self) -> Kernel:

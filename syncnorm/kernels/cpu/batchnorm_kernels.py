@@ -24,7 +24,15 @@ from syncnorm.kernels.cpu.batchnorm_walks import (
     team_flags,
 )
 from syncnorm.kernels.cpu.mask import BITS, COUNT, FIRST
-from syncnorm.kernels.cpu.runtime import STREAMING_BYTES, barrier, helper, thread_count, thread_index, unpack
+from syncnorm.kernels.cpu.runtime import (
+    STREAMING_BYTES,
+    barrier,
+    helper,
+    pasted,
+    thread_count,
+    thread_index,
+    unpack,
+)
 from syncnorm.kernels.cpu.simd import ALL, Vec, absolute, first, fma, select, sqrt, vector
 from syncnorm.kernels.cpu.simd_memory import Pointer, load, pointer, read, rounded, store
 
@@ -55,7 +63,7 @@ def _put(address: int, call: Any, row: int, channel: int, values: Vec) -> None:
     store(pointer(address, np.float64), row * call.channels + channel, values, first(call.channels - channel))
 
 
-@helper
+@pasted
 def _choose_shifts(call: Any, table: Table, x: Pointer, origin: int, sampled: bool) -> None:
     """Each channel's element at `origin` or, if `sampled`, the median of three: one outlier cannot win."""
     channels, image = own_channels(call.channels), call.channels * call.inner

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from syncnorm.kernels.cpu.runtime import barrier, helper, share, thread_count, thread_index
+from syncnorm.kernels.cpu.runtime import barrier, helper, pasted, share, thread_count, thread_index
 from syncnorm.kernels.cpu.simd import ALL, LANES, Vec, add_lanes, first, lane, select, vector
 from syncnorm.kernels.cpu.simd_memory import Pointer, fence, load, pointer, store
 
@@ -108,7 +108,7 @@ def of_columns(table: Table, column: int) -> tuple[Vec, ...]:
     )
 
 
-@helper
+@pasted
 def _sweep_planes(step: Any, state: Any, call: Any, table: Table, at: int, stop: int, real: Any) -> None:
     channels, inner = call.channels, call.inner
     plane = at // inner
@@ -135,7 +135,7 @@ def _sweep_planes(step: Any, state: Any, call: Any, table: Table, at: int, stop:
         end += inner
 
 
-@helper
+@pasted
 def _sweep_columns(step: Any, state: Any, table: Table, at: int, stop: int) -> None:
     column, advance = at % table.period, LANES % table.period
     # Streams a whole number of cycles apart share their coefficients.
@@ -169,7 +169,7 @@ def sweep(step: Any, state: Any, call: Any, table: Table, real: Any) -> None:
     fence()
 
 
-@helper
+@pasted
 def _reduce_planes(step: Any, state: Any, call: Any, table: Table, sums: Pointer, real: Any) -> None:
     outer, channels, inner = call.outer, call.channels, call.inner
     width, image = whole_vectors(channels), channels * inner
@@ -205,7 +205,7 @@ def _reduce_planes(step: Any, state: Any, call: Any, table: Table, sums: Pointer
                 channel, row = 0, row + images
 
 
-@helper
+@pasted
 def _reduce_rows(
     step: Any, state: Any, call: Any, table: Table, sums: Pointer, runs: Pointer, real: Any
 ) -> None:

@@ -8,43 +8,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
-
 from syncnorm.kernels.cpu import cpython
 from syncnorm.kernels.cpu.cpython import WORD
 
 # A built-in gets the object that it is bound to, and then one argument, or an array of them and its length.
 ONE, MANY = WORD(WORD, WORD), WORD(WORD, WORD, WORD)
 _METH_O, _METH_FASTCALL = 0x8, 0x80
-
-
-@intrinsic
-def call_kernel(_: Any, kernel: Any, record: Any) -> Any:
-    """Runs the kernel at one address on the record at another."""
-
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [args[1].type])
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), [args[1]])
-
-    return types.void(WORD, WORD), lower
-
-
-def entry(brief: bool) -> Callable[[int, int], int]:
-    """Bound to a kernel's address, this makes the kernel a function of its packed record."""
-
-    def function(address: int, packed: int) -> int:
-        kernel, record = cpython.as_address(address), cpython.contents(packed)
-        if not record:
-            return 0  # with a TypeError set
-        state = 0 if brief else cpython.release_gil()
-        call_kernel(kernel, record)
-        if not brief:
-            cpython.take_gil(state)
-        return cpython.new_reference(address)
-
-    return function
 
 
 class _MethodDef(ctypes.Structure):

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from syncnorm.kernels.cpu.lrn_blocks import (
     BLOCK,
@@ -27,7 +25,7 @@ from syncnorm.kernels.cpu.lrn_blocks import (
 )
 from syncnorm.kernels.cpu.lrn_power import power, power_minus_three_quarters
 from syncnorm.kernels.cpu.lrn_sums import CHUNK, STAGE, sum_windows, wrap_ring
-from syncnorm.kernels.cpu.runtime import helper, share, thread_count, thread_index, unpack
+from syncnorm.kernels.cpu.runtime import advance, helper, pasted, share, thread_count, thread_index, unpack
 from syncnorm.kernels.cpu.simd_memory import Pointer, pointer
 from syncnorm.kernels.lrn import CALL
 from syncnorm.kernels.record import Record
@@ -46,20 +44,14 @@ _CALL, _STREAM, _STAGE = CALL.dtype, STREAM.dtype, STAGE.dtype
 _STREAM_AT, _STAGES_AT, _STAGE_BYTES = _CALL.itemsize, _CALL.itemsize + _STREAM.itemsize, _STAGE.itemsize
 
 
-@intrinsic
-def _advance(_: Any, record: Any, size: Any) -> Any:
-    """The record that starts `size` bytes on."""
-    return record(record, types.int64), lambda context, builder, _, args: builder.gep(args[0], [args[1]])
-
-
 @helper
 def _stream(record: Any) -> Any:
-    return unpack(_advance(record, _STREAM_AT), _STREAM)
+    return unpack(advance(record, _STREAM_AT), _STREAM)
 
 
 @helper
 def _stage(record: Any, index: int) -> Any:
-    return unpack(_advance(record, _STAGES_AT + index * _STAGE_BYTES), _STAGE)
+    return unpack(advance(record, _STAGES_AT + index * _STAGE_BYTES), _STAGE)
 
 
 @helper
@@ -89,7 +81,7 @@ def _square(stage: Any, x: Pointer, scratch: Pointer, chunk: int, at: int, count
         store_whole(scratch, ring + i, times(values, values))
 
 
-@helper
+@pasted
 def _run_stage(record: Any, index: int, chunk: int, stored: Any, scratch: Pointer, places: Pointer) -> None:
     call, stream, stage = unpack(record, _CALL), _stream(record), _stage(record, index)
     x, dy, result = pointer(call.x, stored), pointer(call.dy, stored), pointer(call.result, stored)

@@ -1,13 +1,16 @@
 """Compiles, caches and launches CPU kernels.
 
-A kernel is a function of one pointer to its packed record. Every thread of a team runs all of it and
+A kernel is a C function of one pointer to its packed record. Every thread of a team runs all of it and
 takes its own `share` of the work. The team is torch's own OpenMP pool: a second pool would fight it
-for the cores, and Numba's is neither fork-safe nor quick to compile for.
+for the cores, and Numba's is neither fork-safe nor quick to compile for. Where torch has no such pool,
+the team is the calling thread alone.
 """
 
 import ctypes
 import functools
 import hashlib
+import pickle
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,14 +18,12 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 import torch
+from llvmlite import ir
 from numba import types
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
-from torch import get_num_threads
+from torch import Tensor, get_num_threads
 
-from syncnorm.kernels.cpu import calling
-from syncnorm.kernels.cpu.calling import call_kernel
-from syncnorm.kernels.cpu.shortcuts import CFunc, InlinedCompiler
+from syncnorm._compat import TORCH_LIBRARY
 from syncnorm.kernels.record import Record
 
 Kernel = Callable[[bytes], object]
@@ -35,12 +36,13 @@ STREAMING_BYTES = 16 << 20
 
 _KERNEL = types.void(types.voidptr)
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-helper = register_jitable(forceinline=True, no_cfunc_wrapper=True, pipeline_class=InlinedCompiler, **_OPTIONS)
+helper = register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)
+# Numba optimizes and assembles each helper, and then again inside each of its callers. For a large one
+# with a single caller, it is quicker to paste it in before it is compiled at all.
+pasted = numba.njit(inline="always", **_OPTIONS)
 
-_openmp = ctypes.CDLL(torch._C.__file__)
-_run_on_team = _openmp.GOMP_parallel
-_run_on_team.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
-_run_on_team.restype = None
+_openmp = ctypes.CDLL(TORCH_LIBRARY)
+_HAS_TEAM = hasattr(_openmp, "GOMP_parallel")
 
 
 def external(name: str, address: Any, result: Any, *arguments: Any) -> Any:
@@ -53,12 +55,16 @@ def _from_openmp(name: str, result: Any, *arguments: Any) -> Any:
     return external(name, getattr(_openmp, name), result, *arguments)
 
 
-thread_index = _from_openmp("omp_get_thread_num", types.int32)
-_team_size = _from_openmp("omp_get_num_threads", types.int32)
-# Inside a team this setting is each thread's own, and is dropped at the end, so it can carry our limit.
-_limit = _from_openmp("omp_get_max_threads", types.int32)
-_set_limit = _from_openmp("omp_set_num_threads", types.void, types.int32)
-barrier = _from_openmp("GOMP_barrier", types.void)
+if _HAS_TEAM:
+    thread_index = _from_openmp("omp_get_thread_num", types.int32)
+    _team_size = _from_openmp("omp_get_num_threads", types.int32)
+    # Inside a team this setting is each thread's own, and is dropped at the end, so it can carry our limit.
+    _limit = _from_openmp("omp_get_max_threads", types.int32)
+    _set_limit = _from_openmp("omp_set_num_threads", types.void, types.int32)
+    barrier = _from_openmp("GOMP_barrier", types.void)
+else:
+    thread_index, barrier = helper(lambda: 0), helper(lambda: None)
+    _team_size = _limit = helper(lambda: 1)
 
 
 @intrinsic
@@ -67,6 +73,12 @@ def unpack(_: Any, record: Any, fields: Any) -> Any:
     return fields.dtype(record, fields), lambda context, builder, _, args: builder.bitcast(
         args[0], context.get_value_type(fields.dtype)
     )
+
+
+@intrinsic
+def advance(_: Any, record: Any, size: Any) -> Any:
+    """The record that starts `size` bytes on."""
+    return record(record, types.int64), lambda context, builder, _, args: builder.gep(args[0], [args[1]])
 
 
 @helper
@@ -87,23 +99,27 @@ _TEAM_FIELDS, _TEAM_BYTES = _TEAM.dtype, _TEAM.dtype.itemsize
 
 
 @intrinsic
-def _address(_: Any, record: Any) -> Any:
-    return types.intp(record), lambda context, builder, _, args: builder.ptrtoint(
-        args[0], context.get_value_type(types.intp)
-    )
+def _call_kernel(_: Any, address: Any, record: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [args[1].type])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), [args[1]])
+
+    return types.void(types.int64, record), lower
 
 
 def team_member() -> Callable[[Any], None]:
     def kernel(record: Any) -> None:
         team = unpack(record, _TEAM_FIELDS)
         _set_limit(types.int32(team.limit))
-        call_kernel(team.kernel, _address(record) + _TEAM_BYTES)
+        _call_kernel(team.kernel, advance(record, _TEAM_BYTES))
 
     return kernel
 
 
 # Read at import, since the files may be upgraded while a job that has yet to compile something runs.
 _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].glob("**/*.py")))))
+_PROCESSOR = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+_TARGET = numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES, _PROCESSOR, _HAS_TEAM
 
 
 @functools.cache
@@ -112,29 +128,28 @@ def compile_kernel(build: Callable[..., Any], *options: Any, signature: Any = _K
     function = build(*options)
     # Numba notices neither edits to helpers nor other ranks writing its cache. With a file name of its
     # own for each source, processor and variant, racing ranks only replace a file with an equal one.
-    machine = numba.__version__, cpu_target.target_context.codegen().magic_tuple()
-    digest = hashlib.sha256(repr((_SOURCES.digest(), machine, options)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((_SOURCES.digest(), _TARGET, options)).encode()).hexdigest()[:16]
     function.__qualname__ = f"{build.__name__}_{digest}"
+    cached = numba.cfunc(signature, cache=True, **_OPTIONS)
     try:
-        compiled = CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS))
-        compiled.enable_caching()
-        compiled.compile()
-        return compiled
-    except (OSError, RuntimeError):  # nowhere to write
+        try:
+            return cached(function)
+        except (EOFError, pickle.UnpicklingError):  # a file was cut short, as by a full disk
+            numba.njit(cache=True)(function).recompile()  # compiles nothing, and empties the cache's index
+            return cached(function)
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):  # nowhere to write
         return numba.cfunc(signature, **_OPTIONS)(function)
 
 
-def launcher(compiled: Any, most_threads: int, brief: bool = False) -> Kernel:
-    """Runs a compiled kernel on torch's current number of threads, up to `most_threads`.
-
-    A `brief` one takes microseconds, and keeps the GIL.
-    """
-    entry = compile_kernel(calling.entry, brief, signature=calling.ONE)
-    run_alone = calling.builtin(entry.address, compiled.address)
-    if most_threads <= 1:
+def launcher(compiled: Any, most_threads: int) -> Kernel:
+    """Runs a compiled kernel without the GIL, on torch's current number of threads up to `most_threads`."""
+    run_alone = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled.address)
+    if most_threads <= 1 or not _HAS_TEAM:
         return run_alone
 
     header = _TEAM.pack(most_threads, compiled.address)
+    arguments = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
+    run_on_team = ctypes.CFUNCTYPE(None, *arguments)(("GOMP_parallel", _openmp))
 
     def run(call: bytes) -> None:
         threads = get_num_threads()
@@ -142,6 +157,23 @@ def launcher(compiled: Any, most_threads: int, brief: bool = False) -> Kernel:
             run_alone(call)
         else:
             # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
-            _run_on_team(compile_kernel(team_member).address, header + call, threads, 0)
+            run_on_team(compile_kernel(team_member).address, header + call, threads, 0)
 
     return run
+
+
+class _Thread(threading.local):
+    scratch: tuple[int, Any] = 0, None  # the size, and the memory
+
+
+_thread = _Thread()
+
+
+def scratch(size: int) -> Tensor:
+    """At least `size` doubles, which all of this thread's launches share."""
+    kept, memory = _thread.scratch
+    if kept < size:
+        with torch.inference_mode(False):
+            memory = torch.zeros(size, dtype=torch.float64, device="cpu")
+        _thread.scratch = size, memory
+    return memory

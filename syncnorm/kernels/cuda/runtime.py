@@ -1,7 +1,6 @@
 """Compiles CUDA source with CuPy, and launches it on torch's current stream."""
 
 import os
-import tempfile
 import threading
 from collections.abc import Callable
 from ctypes import addressof, c_char_p
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import _C, Tensor, cuda
+from torch import Tensor, cuda
 
+from syncnorm._compat import current_gpu, current_raw_stream
 from syncnorm.kernels.record import Record
 
 C_TYPES = {
@@ -78,7 +78,7 @@ def launcher(
 
     def launch(call: bytes) -> None:
         nonlocal start
-        if start is None or _C._cuda_getDevice() != index or not _thread.has_context:
+        if start is None or current_gpu() != index or not _thread.has_context:
             with cuda.device(index):
                 cupy = load_cupy()
                 cupy.cuda.runtime.setDevice(index)  # torch may not have, on a thread such as autograd's
@@ -87,7 +87,7 @@ def launcher(
                 start = partial(cupy.cuda.driver.launchKernel, _function(code, name, device).ptr, *sizes)
                 return launch(call)
         argument = c_char_p(call + fixed)
-        start(_C._cuda_getCurrentRawStream(index), addressof(argument), 0)
+        start(current_raw_stream(index), addressof(argument), 0)
 
     return launch
 
@@ -98,11 +98,9 @@ def scratch(device: torch.device, size: int) -> Tensor:
     Kernels on one stream run in turn and leave the counters zero, so a thread's launches share these.
     """
     index = device.index
-    stream = _C._cuda_getCurrentRawStream(index)
+    stream = current_raw_stream(index)
     # A graph can be replayed on any stream, so it may share no stream's memory. Stream 0 cannot capture.
-    if size > KEPT_SCRATCH or (
-        stream and (_C._cuda_getDevice() != index or cuda.is_current_stream_capturing())
-    ):
+    if size > KEPT_SCRATCH or (stream and (current_gpu() != index or cuda.is_current_stream_capturing())):
         return _new_scratch(device, size)
     memory = _thread.scratch.get((index, stream))
     if memory is None:
@@ -117,7 +115,7 @@ def uploader(target: Tensor, pinned: Tensor, stream: int) -> Callable[[], None]:
     arguments = target.data_ptr(), pinned.data_ptr(), target.nbytes, driver.memcpyHostToDevice
 
     def upload() -> None:
-        if _C._cuda_getDevice() != index:  # stream 0 is that of whichever device is current
+        if current_gpu() != index:  # stream 0 is that of whichever device is current
             with cuda.device(index):
                 return upload()
         driver.memcpyAsync(*arguments, stream)
@@ -138,12 +136,19 @@ def _module(code: str, device: torch.device) -> Any:
 
 @cache
 def _function(code: str, name: str, device: torch.device) -> Any:
-    return _module(code, device).get_function(name).kernel
+    try:
+        return _module(code, device).get_function(name).kernel
+    except OSError:  # CuPy's cache is full or read-only. Damaged files it finds by their checksums.
+        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+        return _module(code, device).get_function(name).kernel
 
 
 @cache
 def load_cupy() -> Any:
-    _avoid_unwritable_cache()
+    try:
+        os.makedirs(os.getenv("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")), exist_ok=True)
+    except OSError:  # CuPy's import needs the folder to exist, though a cache in memory never touches it
+        os.environ.update(CUPY_CACHE_IN_MEMORY="1", CUPY_CACHE_DIR=os.sep)
     try:
         import cupy
     except ModuleNotFoundError as error:
@@ -152,14 +157,3 @@ def load_cupy() -> Any:
             f'syncnorm needs CuPy for CUDA tensors: pip install "syncnorm[{extra}]"', name="cupy"
         ) from error
     return cupy
-
-
-def _avoid_unwritable_cache() -> None:
-    """CuPy fails at import if it cannot make its cache folder, and later if it cannot write there."""
-    folder = os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache"))
-    try:
-        os.makedirs(folder, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        # The folder only has to exist: a cache in memory neither reads nor writes it.
-        os.environ.update(CUPY_CACHE_IN_MEMORY="1", CUPY_CACHE_DIR=os.sep)
