@@ -33,6 +33,7 @@ _HOMES = {
     "local": "batchnorm.scope",
     "recompute_stats": "batchnorm.recompute",
     "revert": "conversion.convert",
+    "unpickle_layer": "conversion.counterparts",
 }
 
 __all__ = [
@@ -55,7 +56,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in __all__ and name not in _HOMES:
         raise AttributeError(f"module 'syncnorm' has no attribute {name!r}")
     if name not in _HOMES:
         return import_module(f"syncnorm.{name}")

@@ -1,8 +1,13 @@
 """The private torch names that the package uses. tests/test_compat.py pins what each one does."""
 
+import sys
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.nn.modules import batchnorm, instancenorm
+from torch.utils import _python_dispatch
 
 _C: Any = torch._C
 
@@ -16,4 +21,63 @@ TORCH_LIBRARY: str = _C.__file__
 
 # Processes
 
-# Layers
+# Layers. They also override `_check_input_dim`, `_load_from_state_dict` and `_replicate_for_data_parallel`.
+
+NormBase = batchnorm._NormBase
+BatchNormBase = batchnorm._BatchNorm
+InstanceNormBase = instancenorm._InstanceNorm
+# The attributes that hold a module's own tensors by name. Reading five through `__getattr__` takes 3 µs.
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+convolve = torch.nn.Conv2d._conv_forward
+# Gives a module the class that `register_parametrization` would.
+parametrize_class = torch.nn.utils.parametrize._inject_new_class
+
+
+def fuser_methods() -> dict[tuple[type, ...], Any]:
+    """The table in which `fuse_modules` looks up a run of modules by their exact classes."""
+    mappings = sys.modules.get("torch.ao.quantization.fuser_method_mappings")  # newer releases lack it
+    return {} if mappings is None else mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
+
+
+# Tensors
+
+FakeTensor = torch._subclasses.FakeTensor
+version = attrgetter("_version")
+has_storage = _C._has_storage  # false for the gradients of a vectorized Jacobian
+is_zero_tensor = torch.Tensor._is_zerotensor  # autograd's gradient of a step function, which has no memory
+
+# Autograd
+
+backward_id = _C._current_graph_task_id  # -1 outside a backward
+backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+next_node_number = _C._autograd._get_sequence_nr  # each thread numbers the nodes that it makes
+forward_grad_enabled = _C._is_fwd_grad_enabled  # false inside an `autograd.Function.forward`
+innermost_saved_tensor_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, True)
+
+
+def running_node_number() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+# Tracers and transforms
+
+dispatch_mode_count = _C._len_torch_dispatch_stack
+without_dispatch_modes = _python_dispatch._disable_current_modes
+under_torch_func = _C._are_functorch_transforms_active
+dual_level = partial(getattr, torch.autograd.forward_ad, "_current_level")  # -1 outside forward-mode AD
+
+
+def is_exporting() -> bool:
+    """Under torch.compile, torch 2.11's own `is_exporting()` is always true. Torch 2.16 has no such flag."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def keep_operator_order() -> None:
+    """Stops Inductor from ordering operators by their tensors' sizes, which may differ between ranks.
+
+    A fake kernel calls this, since it runs on whichever thread is about to schedule the graph.
+    """
+    config: Any = sys.modules.get("torch._inductor.config")
+    if config is not None:
+        config.reorder_for_peak_memory = False

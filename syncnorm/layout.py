@@ -5,10 +5,28 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from syncnorm._compat import is_zero_tensor
+
 
 def has_memory(tensor: Tensor) -> bool:
-    """False once its storage is freed, when the address of a view is just its offset."""
-    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+    """Whether its storage reaches its last element, which it stops doing when FSDP frees it."""
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    return not tensor.numel() or (tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() >= needed)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its memory holds its values."""
+    return has_memory(tensor) and not tensor.is_neg()
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy whose memory holds its values."""
+    if is_zero_tensor(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if not has_memory(tensor):
+        raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has no memory: was its storage freed?")
+    return tensor.resolve_neg()
 
 
 @dataclass(frozen=True)
@@ -31,18 +49,14 @@ class Layout:
 
     def fits(self, tensor: Tensor, alignment: int) -> bool:
         """Whether a kernel can read `tensor` in this layout."""
-        aligned = has_memory(tensor) and not tensor.data_ptr() % alignment
-        return aligned and (tensor.stride() == self.strides or self._holds(tensor))
+        return is_readable(tensor) and not tensor.data_ptr() % alignment and self._holds(tensor)
 
     def conform(self, tensor: Tensor, alignment: int) -> Tensor:
         """`tensor` if it fits, or else a copy."""
         if self.fits(tensor, alignment):
             return tensor
-        zeros = tensor._is_zerotensor()  # autograd's gradient of a step function
-        if not has_memory(tensor) and self.outer and not zeros:
-            raise ValueError(f"a tensor of shape {tuple(self.shape)} has no memory: was its storage freed?")
         copy = torch.empty_strided(self.shape, self.strides, dtype=tensor.dtype, device=tensor.device)
-        return copy.zero_() if zeros else copy.copy_(tensor)
+        return copy.copy_(readable(tensor))
 
     def _holds(self, tensor: Tensor) -> bool:
         # The stride of an axis of length 1 says nothing about the order in memory.

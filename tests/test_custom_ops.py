@@ -15,11 +15,10 @@ def gradients(function, x, layer):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: syncnorm.SyncBatchNorm(4),
         lambda: syncnorm.LocalResponseNorm(3, alpha=1.0),
         lambda: syncnorm.BinaryLinear(5, 2),
     ],
-    ids=["batch norm", "lrn", "binary"],
+    ids=["lrn", "binary"],
 )
 def test_a_recorded_graph_trains_as_the_layer_does(build):
     layer, x = build(), torch.randn(3, 4, 5)

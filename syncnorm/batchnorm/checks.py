@@ -1,7 +1,7 @@
 """Everything that must be true of a call before a kernel sees it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,52 +10,36 @@ _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, torch.float64, *_HALVES)
 
 
+# x, weight, bias, residual, mask, running_mean, running_var and num_batches_tracked. All but x may be None.
+Tensors = tuple[Any, ...]
+
+
 class Settings(NamedTuple):
     """The arguments of a call that are not tensors."""
 
     batch_statistics: bool
     momentum: float | None  # None is the cumulative average
     eps: float
-    slope: float | None  # None is no activation, and 0 is ReLU
+    activation: str | None
+    slope: float  # of leaky ReLU
     unbiased: bool
 
 
 # The same fields in a plain tuple, which is built several times faster.
-Options = tuple[bool, float | None, float, float | None, bool]
+Options = tuple[bool, float | None, float, str | None, float, bool]
 
 
-def slope_of(activation: str | None, negative_slope: float) -> float | None:
-    if activation is None:
-        return None
-    if activation == "relu":
-        return 0.0
-    if activation != "leaky_relu":
-        raise ValueError(f"activation must be None, 'relu' or 'leaky_relu', not {activation!r}")
-    if not -math.inf < negative_slope < math.inf:
-        raise ValueError(f"negative_slope must be finite, not {negative_slope}")
-    return float(negative_slope)
-
-
-def check_call(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mask: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches: Tensor | None,
-    settings: Settings,
-) -> None:
+def check_call(tensors: Tensors, settings: Settings) -> None:
+    x, weight, bias, residual, mask, running_mean, running_var, batches = tensors
     _check_settings(settings)
     _check_input(x, settings)
     _check_pair(x, "weight", weight, "bias", bias)
     _check_pair(x, "running_mean", running_mean, "running_var", running_var)
     _check_buffers(running_mean, running_var, settings)
     if batches is not None:
-        _check_like(
-            "num_batches_tracked", batches, x, torch.int64, batches.shape if batches.numel() == 1 else ()
-        )
+        _check_memory("num_batches_tracked", batches, batches)
+        if batches.numel() != 1 or batches.dtype == torch.bool:
+            raise ValueError(f"num_batches_tracked must hold one number, not {batches}")
     if residual is not None:
         _check_like("residual", residual, x, x.dtype, x.shape)
     if mask is not None:
@@ -81,8 +65,6 @@ def _check_input(x: Tensor, settings: Settings) -> None:
         raise TypeError(
             f"the input's dtype must be float32, float64, float16, bfloat16 or int8, not {x.dtype}"
         )
-    if x.shape[1] == 0:
-        raise ValueError(f"the input has no channels: its shape is {tuple(x.shape)}")
 
 
 def _check_pair(
@@ -117,12 +99,10 @@ def _check_buffers(running_mean: Tensor | None, running_var: Tensor | None, sett
             raise ValueError("running_mean and running_var are needed where batch statistics are not used")
         return
     for name, buffer in ("running_mean", running_mean), ("running_var", running_var):
-        if buffer.requires_grad:
+        if buffer.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, but batch norm is not differentiable in it")
-        if settings.batch_statistics and not buffer.is_contiguous():
-            raise ValueError(
-                f"{name} is updated in place and must be contiguous, but its stride is {buffer.stride()}"
-            )
+        if settings.batch_statistics and buffer.shape[0] > 1 and buffer.stride() == (0,):
+            raise ValueError(f"{name} is updated in place, but its channels share one value: its stride is 0")
 
 
 def _check_like(name: str, tensor: Tensor, x: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
@@ -136,7 +116,7 @@ def _check_like(name: str, tensor: Tensor, x: Tensor, dtype: torch.dtype, shape:
 
 
 def _check_memory(name: str, tensor: Tensor, x: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
+    if not issubclass(type(tensor), Tensor):  # a weak proxy would pass `isinstance`
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a nested one or {tensor.layout}")

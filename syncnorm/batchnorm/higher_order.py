@@ -5,29 +5,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from syncnorm.batchnorm import passes
-from syncnorm.batchnorm.peers import Peers
+from syncnorm._compat import has_storage
+from syncnorm.batchnorm.member import Exchanges
 from syncnorm.batchnorm.plan import Plan
 
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, peers: Peers, order: int) -> Tensor:
-        ctx.next = peers, order + 1
+    def forward(ctx: Any, values: Tensor, exchanges: Exchanges, order: int) -> Tensor:
+        ctx.next = exchanges, order + 1
         phase = "backward with create_graph" if order == 1 else f"derivative of order {order}"
-        return peers.exchange(phase, values.numel()).sum(values)
+        return exchanges.get(phase, values.numel()).sum(values)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _SumOverRanks.apply(gradient, *ctx.next), None, None
+        return _sum_over_ranks(gradient, *ctx.next), None, None
+
+
+def _sum_over_ranks(values: Tensor, exchanges: Exchanges, order: int) -> Tensor:
+    if not has_storage(values):
+        raise RuntimeError(
+            "Synchronized batch norm cannot exchange batched gradients: pass vectorize=False, or run the "
+            "forward after model.eval() or inside `with syncnorm.local():`."
+        )
+    return _SumOverRanks.apply(values, exchanges, order)
 
 
 def _open_gates(plan: Plan, x: Tensor, mask: Tensor | None, saved: Tensor, gates: Tensor | None) -> Tensor:
     """Where the activation let its input through, exactly as the kernels decided it."""
     residual_only = False, False, False, True
     with torch.no_grad():
-        *_, gated = passes.backward(
-            plan.frozen_relu(), None, torch.ones_like(x), x, mask, saved, gates, residual_only
+        *_, gated = plan.frozen_relu().backward(
+            None, torch.ones_like(x), x, mask, saved, gates, residual_only
         )
     assert gated is not None
     return gated != 0
@@ -35,7 +44,7 @@ def _open_gates(plan: Plan, x: Tensor, mask: Tensor | None, saved: Tensor, gates
 
 def backward(
     plan: Plan,
-    peers: Peers | None,
+    exchanges: Exchanges | None,
     dy: Tensor,
     x: Tensor,
     weight: Tensor | None,
@@ -44,8 +53,8 @@ def backward(
     gates: Tensor | None,
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
-    """As `passes.backward`."""
-    plan.check_saved(x)
+    """As `Plan.backward`."""
+    plan.check_saved(x, mask, gates)
     settings, real = plan.settings, torch.promote_types(x.dtype, torch.float32)
     axes = [0, *range(2, x.dim())]
 
@@ -57,7 +66,7 @@ def backward(
 
     mean, invstd = saved[:-1].view(4, -1)[:2]
     gradient = dy.to(real)
-    if settings.slope is not None:
+    if settings.activation is not None:
         closed = gradient * settings.slope if settings.slope else 0
         gradient = gradient.where(_open_gates(plan, x, mask, saved, gates), closed)
     gradient, centred = kept(gradient), kept(x.to(real) - spread(mean))
@@ -66,7 +75,7 @@ def backward(
     rest, direction = mean - mean.to(real), gradient
     if settings.batch_statistics:
         # The statistics again, this time as functions of every rank's x.
-        total = _SumOverRanks.apply(local, peers, 1) if peers else local
+        total = _sum_over_ranks(local, exchanges, 1) if exchanges else local
         average, product, rest, square = total / saved[-1].clamp(min=1)
         invstd = (square - rest * rest + settings.eps).rsqrt()
         projection = (product - rest * average) * invstd * invstd

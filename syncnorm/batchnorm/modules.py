@@ -1,43 +1,180 @@
 """The synchronized layers."""
 
 import copy
-import sys
+from abc import ABCMeta
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from syncnorm.batchnorm import naming
-from syncnorm.batchnorm.autograd import batch_norm
-from syncnorm.batchnorm.checks import slope_of
-from syncnorm.batchnorm.passes import NO_BUFFERS
-from syncnorm.batchnorm.site import Site
-
-_USUAL_RANKS = (2, 3, 4, 5)
+from syncnorm._compat import BUFFERS, PARAMETERS, BatchNormBase, NormBase
+from syncnorm.batchnorm.activations import checked_activation
+from syncnorm.batchnorm.function import batch_norm
+from syncnorm.batchnorm.member import Member
+from syncnorm.migration import LOST_GROUP, take_layer_state
 
 
-class SyncBatchNorm(_BatchNorm):
-    """y = activation(γ·(x − μ)/√(σ² + ε) + β + residual), for x of shape (N, C, ...).
+class Extras(NamedTuple):
+    """The settings that torch's layer lacks."""
 
-    In training, μ and σ² are taken over every element of a channel on every rank of the group. Ranks may
-    hold different numbers of elements, or none. Evaluation never communicates.
+    activation: str | None = None
+    negative_slope: float = 0.01
+    use_global_stats: bool | None = None
+    unbiased_running_var: bool = True
 
-    Takes the arguments of `torch.nn.SyncBatchNorm`, and:
+    def in_effect(self) -> dict[str, Any]:
+        """Those that make the layer differ from torch's."""
+        extras = self._asdict() | ({} if self.activation == "leaky_relu" else {"negative_slope": None})
+        return {
+            name: value
+            for name, value in extras.items()
+            if value is not None and not (name == "unbiased_running_var" and value)
+        }
 
-    Args:
-        process_group: None (all ranks), "node", an int k (k consecutive ranks), an mpi4py communicator
-            or a torch process group.
-        activation: None, "relu" or "leaky_relu".
-        negative_slope: the slope of "leaky_relu".
-        use_global_stats: True always uses the running statistics and never updates them. False uses
-            this rank's batch in evaluation. None follows `train()` and `eval()`.
-        unbiased_running_var: False keeps the biased variance, as Paddle and ONNX do.
+
+class Synchronized(NormBase, metaclass=ABCMeta):
+    """What every synchronized layer does. `convert` puts it behind other libraries' classes too.
+
+    So it adds no public attribute but `process_group`, which could hide one of theirs.
     """
 
-    _input_ranks: tuple[int, ...] = ()  # any from 2 up
+    def _synchronize(self, process_group: Any, extras: Extras, path: str = "") -> None:
+        self._member = Member(process_group, path)
+        self._set_extras(extras)
+
+    def _set_extras(self, extras: Extras) -> None:
+        activation = checked_activation(extras.activation, extras.negative_slope)
+        if extras.use_global_stats and self.running_mean is None:
+            raise ValueError(
+                "use_global_stats=True needs running statistics, but track_running_stats is False"
+            )
+        self._extras, self._activation = extras, activation
+
+    @property
+    def process_group(self) -> Any:
+        return self._member.process_group
+
+    @process_group.setter
+    def process_group(self, process_group: Any) -> None:
+        self._member = Member(process_group, self._member.path)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """`residual` has the input's shape. `mask` lacks its channel axis, and is False at padding."""
+        if not isinstance(input, Proxy):
+            return self._normalize(input, residual, mask, *self._activation)
+        # Under torch.fx, be a leaf as torch's layer is, unless a subclass's forward is being traced through.
+        tracer: Any = input.tracer
+        if type(self).forward is not Synchronized.forward:
+            arguments = self, input, residual, mask, *self._activation
+            return tracer.create_proxy("call_method", "_normalize", arguments, {})
+        given = {name: value for name, value in (("residual", residual), ("mask", mask)) if value is not None}
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), given)
+
+    def _normalize(
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        mask: Tensor | None,
+        activation: str | None,
+        slope: float,
+    ) -> Tensor:
+        self._check_input_dim(input)
+        parameters, buffers = getattr(self, PARAMETERS), getattr(self, BUFFERS)
+        try:
+            weight, bias = parameters["weight"], parameters["bias"]
+            mean, var, batches = (
+                buffers["running_mean"],
+                buffers["running_var"],
+                buffers["num_batches_tracked"],
+            )
+        except KeyError:  # parametrized, pruned or swapped for a plain tensor
+            weight, bias = self.weight, self.bias
+            mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        _, _, use_global_stats, unbiased = self._extras
+        member = self._member if self.training and not use_global_stats else None
+        if member is None:
+            batches = None
+        if use_global_stats is False if member is None else not self.track_running_stats:
+            mean = var = batches = None
+        batch_statistics = member is not None or (mean is None and not use_global_stats)
+        options = batch_statistics, self.momentum, self.eps, activation, slope, unbiased
+        return batch_norm((input, weight, bias, residual, mask, mean, var, batches), options, member)
+
+    def extra_repr(self) -> str:
+        shown = self._extras.in_effect()
+        if self.process_group is not None:
+            shown["process_group"] = self.process_group
+        return ", ".join([super().extra_repr(), *(f"{name}={value!r}" for name, value in shown.items())])
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        # `convert`, DDP and `model.parameters()` all come through here, which tells the layer its path.
+        if not torch.compiler.is_compiling():
+            self._member.note_path(prefix)
+        return super().named_modules(memo, prefix, remove_duplicate)
+
+    def _replicate_for_data_parallel(self) -> Self:
+        if self.training and not self._extras.use_global_stats:
+            raise RuntimeError("nn.DataParallel cannot synchronize batch norm. Use DistributedDataParallel.")
+        return super()._replicate_for_data_parallel()
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError("TorchScript cannot compile a synchronized layer: call syncnorm.revert(model) first.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        group = self.process_group
+        return self._state(group if isinstance(group, str | int | None) else LOST_GROUP)
+
+    def _state(self, process_group: Any) -> dict[str, Any]:
+        """The layer's attributes, with ours as plain data."""
+        state = nn.Module.__getstate__(self)
+        del state["_activation"], state["_extras"], state["_member"]
+        state["_syncnorm"] = {
+            "process_group": process_group,
+            "path": self._member.path,
+            **self._extras._asdict(),
+        }
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        ours = state.pop("_syncnorm", None) or take_layer_state(state)
+        super().__setstate__(state)
+        self._synchronize(
+            ours["process_group"], Extras(*(ours[name] for name in Extras._fields)), ours["path"]
+        )
+
+    # Copies share the communicator, which a pickle cannot hold.
+
+    def __copy__(self) -> Self:
+        replica = object.__new__(type(self))
+        replica.__setstate__(self._state(self.process_group))
+        return replica
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        replica = memo[id(self)] = object.__new__(type(self))
+        memo[id(self.process_group)] = self.process_group
+        replica.__setstate__(copy.deepcopy(self._state(self.process_group), memo))
+        return replica
+
+
+def _extra(name: str) -> Any:
+    return property(
+        lambda layer: getattr(layer._extras, name),
+        lambda layer, value: layer._set_extras(layer._extras._replace(**{name: value})),
+    )
+
+
+class _Configurable(Synchronized):
+    """The public layers' constructor and attributes."""
+
+    activation = _extra("activation")
+    negative_slope = _extra("negative_slope")
+    use_global_stats = _extra("use_global_stats")
+    unbiased_running_var = _extra("unbiased_running_var")
 
     def __init__(
         self,
@@ -56,40 +193,14 @@ class SyncBatchNorm(_BatchNorm):
         use_global_stats: bool | None = None,
         unbiased_running_var: bool = True,
     ) -> None:
-        if num_features < 1:
-            raise ValueError(f"num_features must be at least 1, not {num_features}")
+        if num_features < 0:
+            raise ValueError(f"num_features cannot be negative, but it is {num_features}")
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype)
         if not bias:
             self.register_parameter("bias", None)
-        self._configure(process_group, activation, negative_slope, use_global_stats, unbiased_running_var)
-
-    def _configure(
-        self,
-        process_group: Any = None,
-        activation: str | None = None,
-        negative_slope: float = 0.01,
-        use_global_stats: bool | None = None,
-        unbiased_running_var: bool = True,
-    ) -> None:
-        """Adds all that this class has beyond torch's batch norm."""
-        slope_of(activation, negative_slope)
-        if use_global_stats and self.running_mean is None:
-            raise ValueError(
-                "use_global_stats=True needs running statistics, but track_running_stats is False"
-            )
-        self._site = Site(process_group, naming.origin(), layer=self)
-        self.activation = activation
-        self.negative_slope = negative_slope
-        self.use_global_stats = use_global_stats
-        self.unbiased_running_var = unbiased_running_var
-
-    @property
-    def process_group(self) -> Any:
-        return self._site.process_group
-
-    @process_group.setter
-    def process_group(self, process_group: Any) -> None:
-        self._site = self._site.renewed(process_group, self)
+        self._synchronize(
+            process_group, Extras(activation, negative_slope, use_global_stats, unbiased_running_var)
+        )
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
@@ -98,110 +209,66 @@ class SyncBatchNorm(_BatchNorm):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-        """`residual` has the input's shape. `mask` lacks its channel axis, and is False at padding."""
-        slope = None if self.activation is None else slope_of(self.activation, self.negative_slope)
-        if not isinstance(input, Proxy):
-            return self._normalize(input, residual, mask, slope)
-        # Under torch.fx, be a leaf as torch's layer is, unless a subclass's forward is being traced through.
-        tracer: Any = input.tracer
-        if type(self).forward is SyncBatchNorm.forward:
-            return tracer.create_proxy(
-                "call_module", tracer.path_of_module(self), (input, residual, mask), {}
-            )
-        return tracer.create_proxy("call_method", "_normalize", (self, input, residual, mask, slope), {})
+    def _set_extras(self, extras: Extras) -> None:
+        super()._set_extras(extras)
+        # Tools replace and fold whatever is a torch batch norm, which would lose these two settings.
+        public = _PUBLIC.get(type(self), type(self))
+        plain = extras.activation is None and extras.use_global_stats is None
+        self.__class__ = public if plain else _NO_TORCH_BATCH_NORM.get(public, public)
 
-    def _normalize(
-        self, input: Tensor, residual: Tensor | None, mask: Tensor | None, slope: float | None
-    ) -> Tensor:
-        if input.dim() not in (self._input_ranks or _USUAL_RANKS):
-            self._check_input_dim(input)
-        try:  # five module attributes take 3 µs to read, which tiny inputs would feel
-            parameters, registered = self._parameters, self._buffers
-            weight, bias, batches = (
-                parameters["weight"],
-                parameters["bias"],
-                registered["num_batches_tracked"],
-            )
-            mean, var = registered["running_mean"], registered["running_var"]
-        except KeyError:  # parametrized, pruned or swapped for a plain tensor
-            weight, bias, batches = self.weight, self.bias, self.num_batches_tracked
-            mean, var = self.running_mean, self.running_var
-        site, buffers = None, NO_BUFFERS  # type: Any, Any
-        if self.training and not self.use_global_stats:
-            site = self._site
-            if self.track_running_stats:
-                buffers = mean, var, batches
-        elif self.use_global_stats is not False:
-            buffers = mean, var, None
-        batch_statistics = site is not None or (buffers[0] is None and not self.use_global_stats)
-        options = batch_statistics, self.momentum, self.eps, slope, self.unbiased_running_var
-        # Where there are tensors, their size counts: pruning leaves `num_features` stale.
-        if weight is None and buffers[0] is None and input.shape[1] != self.num_features:
-            raise ValueError(f"the layer has {self.num_features} channels, but the input is {input.shape}")
-        return batch_norm(input, weight, bias, residual, mask, buffers, options, site)
 
+# Each lists `BatchNormBase` itself, since mmengine's `init_cfg` matches the names of direct bases.
+
+
+class SyncBatchNorm(_Configurable, nn.BatchNorm2d, BatchNormBase):
+    """y = activation(γ·(x − μ)/√(σ² + ε) + β + residual), for x of shape (N, C, ...).
+
+    In training, μ and σ² are taken over every element of a channel on every rank of the group. Ranks may
+    hold different numbers of elements, or none. Evaluation never communicates.
+
+    Takes the arguments of `torch.nn.SyncBatchNorm`, and:
+
+    Args:
+        process_group: None (all ranks), "node", an int k (k consecutive ranks), an mpi4py communicator
+            or a torch process group.
+        activation: None, "relu" or "leaky_relu".
+        negative_slope: the slope of "leaky_relu".
+        use_global_stats: True always uses the running statistics and never updates them. False uses
+            this rank's batch in evaluation. None follows `train()` and `eval()`.
+        unbiased_running_var: False keeps the biased variance, as Paddle and ONNX do.
+    """
+
+    # It is a BatchNorm2d so that tools find it: on a CPU, DDP refuses subclasses of nn.SyncBatchNorm.
     def _check_input_dim(self, input: Tensor) -> None:
-        rank, ranks = input.dim(), self._input_ranks
-        if rank not in ranks if ranks else rank < 2:
-            wanted = " or ".join([f"{allowed}D" for allowed in ranks]) or "at least 2D"
-            raise ValueError(f"expected {wanted} input (got {rank}D input)")
-
-    def _options(self) -> dict[str, Any]:
-        """The settings that torch's layer lacks, where they differ from its behaviour."""
-        options = {
-            "activation": self.activation,
-            "negative_slope": self.negative_slope if self.activation == "leaky_relu" else None,
-            "use_global_stats": self.use_global_stats,
-            "unbiased_running_var": None if self.unbiased_running_var else False,
-        }
-        return {name: value for name, value in options.items() if value is not None}
-
-    def extra_repr(self) -> str:
-        options = self._options() | (
-            {} if self.process_group is None else {"process_group": self.process_group}
-        )
-        return ", ".join([super().extra_repr(), *(f"{name}={value!r}" for name, value in options.items())])
-
-    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        # The one method of ours that torch's converter calls before it drops these options unasked.
-        caller = self._options() and sys._getframe(1).f_code.co_name
-        if caller == "convert_sync_batchnorm":
-            raise RuntimeError(
-                f"convert_sync_batchnorm would drop {self._options()} from a synchronized layer. "
-                "Leave that call out; in Lightning, leave out sync_batchnorm=True."
-            )
-        return super().named_children()
-
-    def _replicate_for_data_parallel(self) -> Self:
-        if self.training and not self.use_global_stats:
-            raise RuntimeError("nn.DataParallel cannot synchronize batch norm. Use DistributedDataParallel.")
-        return super()._replicate_for_data_parallel()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._site = self._site.renewed(self.process_group, self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # Spelled out, or a parametrized layer would be copied without `__setstate__`.
-        replica = memo[id(self)] = object.__new__(type(self))
-        replica.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))
-        return replica
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
 
 
-class SyncBatchNorm1d(SyncBatchNorm, nn.BatchNorm1d):
+class SyncBatchNorm1d(_Configurable, nn.BatchNorm1d, BatchNormBase):
     """`SyncBatchNorm` for (N, C) and (N, C, L)."""
 
-    _input_ranks = (2, 3)
 
-
-class SyncBatchNorm2d(SyncBatchNorm, nn.BatchNorm2d):
+class SyncBatchNorm2d(_Configurable, nn.BatchNorm2d, BatchNormBase):
     """`SyncBatchNorm` for (N, C, H, W)."""
 
-    _input_ranks = (4,)
 
-
-class SyncBatchNorm3d(SyncBatchNorm, nn.BatchNorm3d):
+class SyncBatchNorm3d(_Configurable, nn.BatchNorm3d, BatchNormBase):
     """`SyncBatchNorm` for (N, C, D, H, W)."""
 
-    _input_ranks = (5,)
+
+def _without_torch_base(public: Any) -> type:
+    """A class that counts as `public` for `isinstance`, but as none of torch's batch norms."""
+    members = {
+        "__module__": __name__,
+        "__reduce_ex__": lambda layer, _: (public, (0,), layer.__getstate__()),
+        "_check_input_dim": public._check_input_dim,
+    }
+    return public.register(type(public.__name__, (_Configurable,), members))
+
+
+_NO_TORCH_BATCH_NORM = {}
+for _public in SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d:
+    _public.__module__ = "syncnorm"  # as pickles name it
+    SyncBatchNorm.register(_public)
+    _NO_TORCH_BATCH_NORM[_public] = _without_torch_base(_public)
+_PUBLIC = {hidden: public for public, hidden in _NO_TORCH_BATCH_NORM.items()}

@@ -1,4 +1,7 @@
-"""The running statistics in torch's operators, from the state that a forward saved."""
+"""The running statistics in torch's operators."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +16,12 @@ def moments_of(saved: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def update_running(
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches: Tensor | None,
-    saved: Tensor,
-    wanted: Tensor,
-    settings: Settings,
+    buffers: Sequence[Any], moments: tuple[Tensor, Tensor, Tensor], wanted: Tensor | bool, settings: Settings
 ) -> None:
-    """What `Kernels.normalize` does to the buffers, if `wanted` is true."""
-    if running_mean is not None and running_var is not None:
-        mean, variance, count = moments_of(saved, settings.eps)
+    """What `Kernels.normalize` does to the running mean, variance and batch counter, if `wanted` is true."""
+    running_mean, running_var, batches = buffers
+    if running_mean is not None:
+        mean, variance, count = moments
         if settings.unbiased:
             variance = variance * count / (count - 1)
         factor: Tensor | float | None = settings.momentum
@@ -31,7 +30,7 @@ def update_running(
         mean = (1 - factor) * running_mean.double() + factor * mean
         variance = (1 - factor) * running_var.double() + factor * variance
         largest = torch.finfo(running_mean.dtype).max
-        due = wanted & (count > 1) & (mean.abs() <= largest) & (variance.abs() <= largest)
+        due = (count > 1) & wanted & (mean.abs() <= largest) & (variance.abs() <= largest)
         for buffer, value in (running_mean, mean), (running_var, variance):
             buffer.copy_(value.to(buffer.dtype).where(due, buffer))
     if batches is not None:

@@ -1,20 +1,35 @@
-"""`local()`, and how a checkpointed forward remembers having been inside it.
+"""`local()`, and what becomes of its calls when activation checkpointing runs them again.
 
-A recomputation enters again the blocks that lie inside its region. Whether the region itself began
-inside a block is noted on it. Any block around the backward has no say.
+A recomputation enters again the blocks inside its function, but not one that was around the checkpoint, and
+torch does not say which first run it repeats. So such a recomputation is recognized and refused.
 """
 
+import math
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from syncnorm import checkpointing
+from syncnorm import _compat, tracing
+
+_MOST_SPANS = 64
 
 
-class _Block(NamedTuple):
-    run: object  # the forward or recomputation that entered it
+@dataclass
+class Span:
+    """The numbers of the autograd nodes that were made inside a block."""
+
+    start: float
+    stop: float = math.inf
+
+
+class _Block:
+    def __init__(self) -> None:
+        self.backward, self.context = _compat.backward_id(), tracing.checkpoint_context()
+        self.span = Span(_compat.next_node_number())
+
+    def close(self) -> None:
+        self.span.stop = _compat.next_node_number()
 
 
 class _Current(threading.local):
@@ -22,9 +37,6 @@ class _Current(threading.local):
 
 
 current = _Current()
-
-# The layers that have made a local call which may be recomputed. No other need look for notes.
-_checkpointed: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 @contextmanager
@@ -34,40 +46,34 @@ def local() -> Iterator[None]:
     Nothing is communicated, in the block or in its backward, so one rank may run it by itself. Running
     statistics are updated from this rank's batch, and then differ between ranks.
     """
-    enclosing, position = current.block, checkpointing.locate()
-    _note(position)
-    current.block = _Block(position.run)
+    enclosing = current.block
+    block = current.block = tracing.uncompiled(_Block)()
     try:
         yield
     finally:
+        tracing.uncompiled(_Block.close)(block)
         current.block = enclosing
 
 
-def is_local(site: object) -> bool:
-    """Whether this call of a layer uses this rank's batch alone."""
-    if current.block is None and site not in _checkpointed:
-        return False
-    position = checkpointing.locate()
-    if _note(position):
-        if position.recording or checkpointing.in_function():
-            _checkpointed.add(site)
-        return True
-    if position.is_opaque() and site in _checkpointed:
-        raise RuntimeError(
-            "batch norm is being recomputed in backward, and cannot tell whether its first run was inside "
-            "syncnorm.local(). Use torch.utils.checkpoint without compiled autograd, or enter local() "
-            "inside the checkpointed function"
-        )
-    return False
-
-
-def _note(position: checkpointing.Position) -> bool:
-    """Whether calls are local here. Notes that on the regions that have no note yet.
-
-    Every block does this before it starts, so such a region has been in this state since it began.
-    """
+def is_local(spans: list[Span]) -> bool:
+    """Whether this call is inside a block. If a checkpoint began within it, the layer's `spans` gain it."""
     block = current.block
-    alone = (block is not None and block.run == position.run) or bool(position.recall("local"))
-    for notes in position.recording:
-        notes.setdefault("local", alone)
-    return alone
+    if block is None or block.backward != _compat.backward_id():  # one around a backward has no say
+        return False
+    if block.context != tracing.checkpoint_context() and not (spans and spans[-1] is block.span):
+        spans.append(block.span)
+        if len(spans) > _MOST_SPANS:  # a wider span can only refuse more
+            first, second = spans[:2]
+            spans[:2] = [Span(min(first.start, second.start), max(first.stop, second.stop))]
+    return True
+
+
+def check_recomputation(spans: list[Span]) -> None:
+    """Refuses a recomputation whose first run may have been in one of a layer's `spans`."""
+    node = _compat.running_node_number()
+    if any(node is None or span.start <= node < span.stop for span in spans):
+        raise RuntimeError(
+            "Activation checkpointing is recomputing a batch norm whose first run may have been inside "
+            "syncnorm.local(). Enter local() inside the checkpointed function, or turn checkpointing off "
+            "for that forward."
+        )

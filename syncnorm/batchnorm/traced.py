@@ -1,92 +1,114 @@
-"""The layer under torch.compile, export and torch.func.
+"""The layer where kernels cannot be called directly: under tracers and transforms, or on unusual tensors.
 
-A call that needs no other rank is spelled in torch's own operators, which compilers fuse and exporters
-understand. A synchronized call becomes one opaque operator per direction.
+A call that needs no other rank is spelled in torch's own operators, which every tool understands. Under
+torch.compile, and for other ranks, batch statistics become one opaque operator per direction.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
-from syncnorm import tracing
+from syncnorm import _compat, tracing
 from syncnorm.batchnorm import operators
-from syncnorm.batchnorm.checks import Settings, check_call
-from syncnorm.batchnorm.passes import Buffers
-from syncnorm.batchnorm.site import Site
+from syncnorm.batchnorm.activations import activate
+from syncnorm.batchnorm.checks import Settings, Tensors, check_call
+from syncnorm.batchnorm.member import Member, functional_member
+from syncnorm.batchnorm.moments import update_running
+from syncnorm.batchnorm.plan import NO_BUFFERS, group_of
 
 
-def batch_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mask: Tensor | None,
-    buffers: Buffers,
-    settings: Settings,
-    site: Site | None,
-) -> Tensor:
-    check_call(x, weight, bias, residual, mask, *buffers, settings)
+def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> Tensor:
+    x = tensors[0]
+    if not torch.jit.is_tracing():  # which would record the checks
+        check_call(tensors, settings)
     portable = tracing.is_exporting() or tracing.is_transformed()
-    if settings.batch_statistics and not portable:
-        return operators.batch_norm(x, weight, bias, residual, mask, buffers, settings, site)
-    if x.dtype == torch.int8 and x.is_cpu and torch.compiler.is_dynamo_compiling() and not portable:
-        # Inductor's C++ for it takes over three times as long as the kernel.
-        with torch.no_grad():
-            return operators.int8_inference(x, weight, bias, residual, mask, *buffers[:2], *settings[2:4])
-    if settings.batch_statistics and (
-        mask is not None or (site is not None and not _is_ordinary(settings, site))
-    ):
-        raise RuntimeError(
-            "torch.export, ONNX, torch.jit.trace, torch.func and forward-mode differentiation cannot "
-            "follow batch statistics that are synchronized, masked, cumulative or kept biased. "
-            "Call model.eval() first."
-        )
-    y = _in_torch_operators(x, weight, bias, residual, mask, buffers, settings)
-    if buffers[2] is not None:
-        buffers[2].add_(1)
-    return y
+    if torch.compiler.is_dynamo_compiling() and not portable:
+        # Such a graph may run inside `local()` or outside it.
+        if settings.batch_statistics and x.shape[1] != 0 and not x.is_meta:
+            return operators.batch_norm(tensors, settings, member)
+        if x.dtype == torch.int8 and x.is_cpu:  # Inductor's C++ takes over three times as long as the kernel
+            with torch.no_grad():
+                return operators.quantized(*tensors[:7], *settings[2:5])
+    elif member is not None and _needs_other_ranks(x, member):
+        if portable:
+            raise RuntimeError(
+                "torch.export, ONNX, torch.jit.trace, torch.func and forward-mode differentiation cannot "
+                "follow statistics that are synchronized across ranks. Call model.eval() first, or use "
+                "`with syncnorm.local():`."
+            )
+        if any(isinstance(tensor, DTensor) for tensor in tensors):
+            raise TypeError(
+                "Synchronized batch norm takes each rank's own part of the batch and whole parameters, "
+                "not a DTensor: pass x.to_local()."
+            )
+        return operators.batch_norm(tensors, settings, member)
+    elif member is not None and not (portable or tracing.is_recorded()) and tracing.in_backward():
+        tensors = *tensors[:5], *NO_BUFFERS  # checkpointing's second run
+    return _in_torch_operators(tensors, settings)
 
 
-def _is_ordinary(settings: Settings, site: Site) -> bool:
-    """Whether this training call is what torch's own layer would do, now and whenever it is replayed."""
-    recorded = tracing.is_exporting() or torch.jit.is_tracing()
-    return not recorded and settings.unbiased and settings.momentum is not None and site.peers(False) is None
+@torch.compiler.assume_constant_result
+def constant_member(process_group: Any, identity: int) -> Member:
+    return functional_member(process_group)
 
 
-def _in_torch_operators(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mask: Tensor | None,
-    buffers: Buffers,
-    settings: Settings,
-) -> Tensor:
-    mean, var, _ = buffers
+@torch.compiler.assume_constant_result
+def _is_alone_when_exported(member: Member) -> bool:
+    return group_of(member) is None
+
+
+def _needs_other_ranks(x: Tensor, member: Member) -> bool:
+    if tracing.is_exporting():
+        return not _is_alone_when_exported(member)
+    only_shapes = x.is_meta or (isinstance(x, _compat.FakeTensor) and not tracing.is_recorded())
+    return not only_shapes and tracing.uncompiled(group_of)(member) is not None and x.shape[1] != 0
+
+
+def _in_torch_operators(tensors: Tensors, settings: Settings) -> Tensor:
+    """For a plain layer, exactly the operators that torch's would run."""
+    x, weight, bias, residual, mask, mean, var, batches = tensors
     # Half types are rounded once, at the end, as in the kernels.
-    fused = residual is not None or settings.slope is not None
-    y = x.float() if x.dtype == torch.int8 or (fused and x.dtype != torch.float64) else x
-    dtypes = [tensor.dtype for tensor in (weight, bias, mean) if tensor is not None]
-    if any(dtype != y.dtype for dtype in dtypes):
-        weight, bias, mean, var = (
-            None if tensor is None else tensor.float() for tensor in (weight, bias, mean, var)
-        )
+    fused = residual is not None or settings.activation is not None
+    y = x.float() if x.dtype == torch.int8 or (fused and x.dtype in (torch.float16, torch.bfloat16)) else x
     if mask is not None:
         y = y.where(mask.unsqueeze(1), 0)
-    y = F.batch_norm(
-        y, mean, var, weight, bias, settings.batch_statistics, settings.momentum or 0.0, settings.eps
-    )
-    if settings.batch_statistics:
-        for buffer, updated in zip(buffers[:2], (mean, var), strict=True):
-            if buffer is not None and updated is not None and buffer is not updated:
-                buffer.copy_(updated)
-    if residual is not None:
-        y = y + residual
-    if settings.slope is not None:
-        y = F.leaky_relu(y, settings.slope) if settings.slope else F.relu(y)
+    dtypes = [tensor.dtype for tensor in (weight, bias, mean) if tensor is not None]
+    mixed = any(dtype != y.dtype for dtype in dtypes) and any(dtype != torch.float32 for dtype in dtypes)
+    if settings.batch_statistics and (mask is not None or not settings.unbiased or mixed):
+        y = _by_formula(y, tensors, settings)
+    else:
+        if mixed:
+            weight, bias, mean, var = (
+                None if one is None else one.float() for one in (weight, bias, mean, var)
+            )
+        momentum = settings.momentum
+        if batches is not None:
+            batches.add_(1)
+        if momentum is None:
+            momentum = 0.0 if batches is None else 1 / float(batches)
+        y = F.batch_norm(y, mean, var, weight, bias, settings.batch_statistics, momentum, settings.eps)
+    y = activate(y if residual is None else y + residual, settings.activation, settings.slope)
     if mask is not None:
         y = y.where(mask.unsqueeze(1), 0)
     if x.dtype == torch.int8:
         y = y.clamp(-128, 127).round()
         y = y.where(y == y, 0)  # NaN; this compiles to faster code than nan_to_num
-    return y.to(x.dtype)
+    return y if y.dtype == x.dtype else y.to(x.dtype)
+
+
+def _by_formula(x: Tensor, tensors: Tensors, settings: Settings) -> Tensor:
+    """Batch statistics of a kind that torch's operator lacks. `x` is 0 where it is masked."""
+    _, weight, bias, _, mask, *buffers = tensors
+    axes, shape = [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
+    kept = torch.ones_like(x[:, :1], dtype=torch.bool) if mask is None else mask.unsqueeze(1)
+    count, wide = kept.sum(dtype=torch.float64), x.double()
+    mean = wide.sum(axes) / count.clamp(min=1)
+    centred = (wide - mean.view(shape)).where(kept, 0)
+    variance = centred.square().sum(axes) / count.clamp(min=1)
+    update_running(buffers, (mean.detach(), variance.detach(), count), True, settings)
+    gain = (variance + settings.eps).rsqrt()
+    y = centred * (gain if weight is None else gain * weight).view(shape)
+    return y if bias is None else y + bias.view(shape)

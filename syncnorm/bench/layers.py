@@ -86,7 +86,7 @@ def contender(team: Team, case: Case, name: str) -> Contender:
     if name == cases.ONEDNN:
         x, dy = x.to_mkldnn(), dy.to_mkldnn()
     if name == cases.QUANTIZED:
-        x = torch._make_per_tensor_quantized_tensor(x, 1.0, 0)
+        x = torch.quantize_per_tensor(x.float(), 1.0, 0, torch.qint8)
     tolerance = reference.TOLERANCES[case.dtype]
     if case.feature in ("eval", "int8"):
         return Contender(lambda: (forward(x),), error, tolerance, torch.no_grad)

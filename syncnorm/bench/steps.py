@@ -133,8 +133,8 @@ def _exchanges_alone(team: Team, case: Case, images: Tensor, transport: str) -> 
     model = syncnorm.convert(_model(team, case))
     with team.exchanging(transport):
         models.training_step(model, images, case.dtype)()
-    sites = [layer._site for layer in model.modules() if isinstance(layer, syncnorm.SyncBatchNorm)]
-    widths = [width for site in sites for peers in site.met.values() for _, width in peers.exchanges]
+    members = [layer._member for layer in model.modules() if isinstance(layer, syncnorm.SyncBatchNorm)]
+    widths = [width for member in members for exchanges in member.met.values() for _, width in exchanges.made]
     group = comm.connect(transport)
     messages = [group.exchange("the benchmark", "exchange", width).open(team.device) for width in widths]
 

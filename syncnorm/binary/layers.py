@@ -1,14 +1,16 @@
 """Convolution and linear layers that binarize their weights on the way in."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from syncnorm import tracing
+from syncnorm import _compat, tracing
 from syncnorm.binary import state
-from syncnorm.binary.quantize import exported_weight, mixed_weight
+from syncnorm.binary.quantize import exported_weight, is_plain, quantize, result_dtype
+from syncnorm.inputs import is_intercepted
 
 Pair = int | tuple[int, int]
 
@@ -22,6 +24,7 @@ class BinaryLayer(nn.Module):
     """
 
     weight: Tensor
+    _offer: Tensor
 
     def __init__(self, *args: Any, ratio: float) -> None:
         encoded = state.encode_ratio(ratio)
@@ -31,6 +34,26 @@ class BinaryLayer(nn.Module):
     def _reset_draws(self, ratio: int, seed: int, step: int = 0) -> None:
         self._draws = state.create(ratio, seed, step)
         self._ratio = ratio  # for exporters, which cannot read a tensor's values
+        self._follows_rank_0 = True
+        self._offer_state()
+
+    def _offer_state(self) -> None:
+        """Copies the state to a buffer, which DDP overwrites with rank 0's when it wraps the model."""
+        self._offered = state.with_checksum(self._draws.tolist()[: state.SAVED])
+        with torch.inference_mode(False):
+            offer = torch.tensor(self._offered, device="cpu").to(self.weight.device, non_blocking=True)
+        self.register_buffer("_offer", offer, persistent=False)
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        # DDP's constructor comes through here after its broadcast. A GPU's buffer is read only that once.
+        if not torch.compiler.is_compiling() and self._follows_rank_0 and _was_overwritten(self._offer):
+            received = self._offer.tolist()
+            if received != self._offered and received == state.with_checksum(received[:-1]):
+                self._reset_draws(*received[:-1])
+            self._follows_rank_0 = False
+        return super().named_modules(memo, prefix, remove_duplicate)
 
     @property
     def ratio(self) -> float:
@@ -41,13 +64,25 @@ class BinaryLayer(nn.Module):
     def ratio(self, ratio: float) -> None:
         self._ratio = state.encode_ratio(ratio)
         self._draws.numpy()[state.RATIO] = self._ratio  # a pending backward must see no new version
+        self._offer_state()
 
     def _mixed_weight(self) -> Tensor:
+        """The weights that one forward uses, already in autocast's dtype so that no cast follows."""
+        weight = self.weight
+        if not is_intercepted(()) and is_plain(weight):
+            draw = state.next_draw(self._draws, len(weight), self.training)
+            if draw.kept == len(weight):
+                return weight
+            return quantize(
+                weight, draw, result_dtype(weight), weight.requires_grad and torch.is_grad_enabled()
+            )
         if not (tracing.is_exporting() or torch.jit.is_tracing()):
-            return mixed_weight(self.weight, self._draws, self.training)
+            from syncnorm.binary import operator
+
+            return operator.mixed_weight(weight, self._draws, self.training)
         if self.training and 0 < self._ratio < state.WHOLE:
             raise RuntimeError("a binary layer's random draws cannot be exported; call model.eval() first")
-        return exported_weight(self.weight, state.count_kept(self._ratio, int(self.weight.shape[0])))
+        return exported_weight(weight, state.count_kept(self._ratio, int(weight.shape[0])))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, ratio={self.ratio}"
@@ -60,13 +95,14 @@ class BinaryLayer(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # A float checkpoint has weights only: the layer keeps its ratio and draws.
-        state.parse(state_dict.setdefault(prefix + "_extra_state", self.get_extra_state()))
+        key = prefix + "_extra_state"
+        state.parse(state_dict.setdefault(key, self.get_extra_state()), key)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         # A copy counts its own draws, even where torch.multiprocessing sent it in shared memory.
         super().__setstate__(attributes)
-        self._reset_draws(*self._draws.tolist()[: state.IDENTITY])
+        self._reset_draws(*self._draws.tolist()[: state.SAVED])
 
 
 class BinaryConv2d(BinaryLayer, nn.Conv2d):
@@ -92,7 +128,7 @@ class BinaryConv2d(BinaryLayer, nn.Conv2d):
         super().__init__(*geometry, bias, padding_mode, device, dtype, ratio=ratio)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self._mixed_weight(), self.bias)
+        return _compat.convolve(self, input, self._mixed_weight(), self.bias)
 
 
 class BinaryLinear(BinaryLayer, nn.Linear):
@@ -112,6 +148,13 @@ class BinaryLinear(BinaryLayer, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self._mixed_weight(), self.bias)
+
+
+BinaryConv2d.__module__ = BinaryLinear.__module__ = "syncnorm"  # as pickles name them
+
+
+def _was_overwritten(buffer: Tensor) -> bool:
+    return is_plain(buffer) and not buffer.is_inference() and _compat.version(buffer) > 0
 
 
 def binary_layers(model: nn.Module) -> dict[str, BinaryLayer]:

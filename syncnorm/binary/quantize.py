@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from syncnorm import custom_ops, kernels
-from syncnorm.binary import replay
-from syncnorm.binary.state import Draw, next_draw
+from syncnorm import kernels
+from syncnorm.binary.state import Draw
 from syncnorm.kernels.binary import QUANTIZE
-from syncnorm.tracing import dispatch_modes, is_transformed
+from syncnorm.layout import has_memory
 
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -17,34 +16,15 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
 
 
-def mixed_weight(weight: Tensor, state: Tensor, training: bool) -> Tensor:
-    """The weights that one forward uses, already in autocast's dtype so that no cast follows."""
-    if torch.compiler.is_compiling():
-        return _operator(weight, state, training, replay.new_site(), _result_dtype(weight))
-    if is_transformed():
-        real = weight.detach()
-        return _operator(real, state, training, 0, weight.dtype) + (weight - real)
-    if not is_plain(weight) or dispatch_modes():
-        return _operator(weight, state, training, 0, None)
-    filters = weight.shape[0]
-    draw = next_draw(state, filters, training)
-    if draw.kept == filters:
-        return weight
-    return quantize(weight, draw, _result_dtype(weight), weight.requires_grad and torch.is_grad_enabled())
-
-
 def quantize(weight: Tensor, draw: Draw, dtype: torch.dtype, straight_through: bool = False) -> Tensor:
     if weight.dtype not in _DTYPES:
         raise TypeError(
             f"binary layers take float16, bfloat16, float32 or float64 weights, not {weight.dtype}"
         )
-    weight = _by_filter(weight).resolve_neg()
-    elements, device = weight.numel(), weight.device
-    if (
-        elements
-        and weight.untyped_storage().nbytes() < (weight.storage_offset() + elements) * weight.itemsize
-    ):
+    if not has_memory(weight):
         raise RuntimeError("the weight's memory has been freed; gather sharded parameters before using them")
+    weight = by_filter(weight).resolve_neg()
+    elements, device = weight.numel(), weight.device
     # A cast hands its gradient back without calling Python. The kernel then replaces its values.
     result = weight.to(dtype, copy=True) if straight_through else torch.empty_like(weight, dtype=dtype)
     if not elements:
@@ -73,25 +53,13 @@ def exported_weight(weight: Tensor, kept: int) -> Tensor:
     return mixed.reshape(weight.shape) + (weight - weight.detach())
 
 
-def _by_filter(weight: Tensor) -> Tensor:
+def by_filter(weight: Tensor) -> Tensor:
     """The weights with each filter in one dense run."""
     return weight if weight.is_contiguous(memory_format=torch.channels_last) else weight.contiguous()
 
 
-def _result_dtype(weight: Tensor) -> torch.dtype:
+def result_dtype(weight: Tensor) -> torch.dtype:
     kind = weight.device.type
     if weight.dtype == torch.float32 and kind in kernels.BACKENDS and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return weight.dtype
-
-
-def _fake(weight: Tensor, state: Tensor, training: bool, site: int, dtype: torch.dtype | None) -> Tensor:
-    return torch.empty_like(_by_filter(weight), dtype=dtype)
-
-
-# For tracers. It hides its write to `state`, because checkpointing refuses a declared one.
-@custom_ops.define(
-    "binary_weight", _fake, torch.Tag.cudagraph_unsafe, gradient=lambda _, dw: (dw, None, None, None, None)
-)
-def _operator(weight: Tensor, state: Tensor, training: bool, site: int, dtype: torch.dtype | None) -> Tensor:
-    return quantize(weight, next_draw(state, len(weight), training, site), dtype or weight.dtype)

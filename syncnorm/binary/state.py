@@ -5,7 +5,7 @@ for a device; casts, DDP and FSDP do not see it; and to `torch.compile` it is an
 can change without recompiling.
 """
 
-import itertools
+import zlib
 from fractions import Fraction
 from numbers import Real
 from typing import NamedTuple
@@ -13,17 +13,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from syncnorm.binary import replay
-from syncnorm.tracing import in_backward
+from syncnorm import _compat, tracing
 
 FORMAT = 1
 WHOLE = 10**18  # a ratio of 1
 # A ratio such as 2/3 or 0.1·3 reaches us a rounding error away from what was meant.
 _SLACK = WHOLE // 10**15
 
-# The first three are saved. PENDING counts training forwards, and turns negative at a recomputation.
-RATIO, SEED, STEP, IDENTITY, PENDING = range(5)
-_identities = itertools.count()
+# The first three are saved. The others describe the latest training forward, for checkpointing to repeat it.
+RATIO, SEED, STEP, DRAWN_RATIO, AWAITED = range(5)
+SAVED = 3
+# AWAITED: of the checkpointed forwards still to be recomputed, none, all alike, or with rival draws.
+_NONE, _ALIKE, _RIVALS = range(3)
 
 
 class Draw(NamedTuple):
@@ -43,27 +44,29 @@ def encode_ratio(ratio: float) -> int:
 
 def create(ratio: int, seed: int, step: int = 0) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor([ratio, seed, step, next(_identities), 0], device="cpu")
+        return torch.tensor([ratio, seed, step, ratio, _NONE], device="cpu")
 
 
 def save(state: Tensor) -> Tensor:
-    return torch.tensor([FORMAT, *state.tolist()[:IDENTITY]], device="cpu")
+    return torch.tensor([FORMAT, *state.tolist()[:SAVED]], device="cpu")
 
 
-def parse(saved: object) -> list[int]:
+def with_checksum(values: list[int]) -> list[int]:
+    """Tells a broadcast state from uninitialized or averaged memory."""
+    return [*values, zlib.crc32(repr(values).encode())]
+
+
+def parse(saved: object, key: str = "_extra_state") -> list[int]:
     """The ratio, seed and step in what `save` returned."""
-    if not isinstance(saved, Tensor) or saved.dtype != torch.int64 or saved.dim() != 1:
-        found = f"{saved.dtype} of shape {tuple(saved.shape)}" if isinstance(saved, Tensor) else type(saved)
-        raise ValueError(
-            f"a binary layer's _extra_state is an int64 vector, but got {found}; "
-            "leave it out when casting or averaging checkpoints"
-        )
-    values = saved.tolist()
-    if values and values[0] > FORMAT:
-        raise ValueError(f"a binary layer's state has format {values[0]}, which needs a newer syncnorm")
-    if len(values) != 4 or values[0] != FORMAT or min(values) < 0 or values[1] > WHOLE:
-        raise ValueError(f"a binary layer's state is damaged: {values[:8]}")
-    return values[1:]
+    values = saved.tolist() if isinstance(saved, Tensor) and saved.dim() == 1 else []
+    whole = len(values) == 1 + SAVED and all(type(value) is int and value >= 0 for value in values)
+    if whole and values[0] == FORMAT and values[1] <= WHOLE:
+        return values[1:]
+    raise ValueError(
+        f"{key!r} is not a binary layer's state of format {FORMAT}: if the checkpoint was cast, summed or "
+        f"averaged, copy that entry from one of the originals or delete it; otherwise it is damaged or needs "
+        f"a newer syncnorm (it holds {values[:8] or type(saved).__name__})"
+    )
 
 
 def count_kept(ratio: int, filters: int) -> int:
@@ -71,17 +74,29 @@ def count_kept(ratio: int, filters: int) -> int:
     return (WHOLE - ratio + _SLACK) * filters // WHOLE
 
 
-def next_draw(state: Tensor, filters: int, training: bool, site: int = 0) -> Draw:
-    """What this forward draws. Only a training forward that is no recomputation moves the sequence on."""
-    ratio, seed, step, identity, pending = state.tolist()
+def next_draw(state: Tensor, filters: int, training: bool) -> Draw:
+    """What this forward draws. Only a training forward that is no recomputation moves the sequence on.
+
+    Dropout repeats its draws through torch's generator, which checkpointing rewinds. Ours cannot use it,
+    since ranks seed it differently, and torch does not say which forward a recomputation repeats.
+    """
+    ratio, seed, step, drawn_ratio, awaited = state.tolist()
     kept = count_kept(ratio, filters)
     if not training:
-        return replay.settle(Draw(kept, seed, -1), identity, site)
+        return Draw(kept, seed, -1)
     values = state.numpy()
-    if not in_backward():
-        values[STEP], values[PENDING] = step + 1, max(pending, 0) + 1
-        return replay.settle(Draw(kept, seed, step), identity, site)
-    values[PENDING] = -abs(pending)
-    # Without a log, the latest draw is the right one only if it has no rival.
-    ambiguous = abs(pending) > 1 and 0 < kept < filters
-    return replay.settle(Draw(kept, seed, max(step - 1, 0)), identity, site, needs_log=ambiguous)
+    if not tracing.in_backward():
+        checkpointed = tracing.checkpoint_context() != tracing.NO_CHECKPOINT
+        if awaited and (0 < kept < filters or ratio != drawn_ratio):
+            awaited = _RIVALS
+        values[STEP:] = step + 1, ratio, awaited or (_ALIKE if checkpointed else _NONE)
+        return Draw(kept, seed, step)
+    if awaited == _RIVALS:
+        raise RuntimeError(
+            "Activation checkpointing is recomputing a binary layer, and cannot tell which of its several "
+            "forwards this repeats. Run one training forward for each backward, or keep the layer out of "
+            "the checkpoint while its ratio is below 1."
+        )
+    if not _compat.backward_keeps_graph():
+        values[AWAITED] = _NONE
+    return Draw(count_kept(drawn_ratio, filters), seed, max(step - 1, 0))

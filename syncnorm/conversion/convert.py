@@ -9,19 +9,18 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from syncnorm import comm
-from syncnorm.batchnorm import naming
-from syncnorm.batchnorm.modules import SyncBatchNorm
+from syncnorm._compat import BUFFERS, BatchNormBase, InstanceNormBase
+from syncnorm.batchnorm.modules import Extras, Synchronized
 from syncnorm.conversion import fusion
-from syncnorm.conversion.counterparts import Unconvertible, original_class, synchronized_class
+from syncnorm.conversion.counterparts import Unconvertible, derived_class, original_class, synchronized_class
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# What `SyncBatchNorm._configure` adds to a layer.
-_STATE = ("_site", "activation", "negative_slope", "use_global_stats", "unbiased_running_var")
+# What `Synchronized` adds to a layer.
+_STATE = ("_member", "_extras", "_activation")
+_METHODS = ("_synchronize", "_set_extras", "_normalize", "_state", "process_group")
 
 FOREIGN = "keeps running statistics in code of its own, so they stay local"
 
@@ -45,12 +44,11 @@ def convert(model: Model, process_group: Any = None, *, fuse: bool = False) -> M
     for layer, cls in classes.items():
         group = vars(layer).pop("process_group", None)
         layer.__class__ = cls
-        layer._configure(group if process_group is None else process_group)
-    if process_group is not None:
-        for module in model.modules():
-            if isinstance(module, SyncBatchNorm) and module.process_group is not process_group:
-                module.process_group = process_group
-    naming.name_layers(model)
+        layer._synchronize(group if process_group is None else process_group, Extras())
+    for module in model.modules():  # which also tells each layer its path
+        regrouped = process_group is not None and isinstance(module, Synchronized)
+        if regrouped and module.process_group is not process_group:
+            module.process_group = process_group
     if fuse:
         fusion.fuse(model)
     return model
@@ -76,9 +74,9 @@ def revert(model: Model) -> Model:
 
 def why_skipped(module: nn.Module) -> str | None:
     """For a module that looks like a batch norm but that `convert` leaves alone, the reason."""
-    if isinstance(module, _InstanceNorm):
+    if isinstance(module, InstanceNormBase):
         return "normalizes each sample by itself"
-    if isinstance(module, _BatchNorm) or "running_mean" not in module._buffers:
+    if isinstance(module, BatchNormBase | Synchronized) or "running_mean" not in getattr(module, BUFFERS):
         return None
     if any("frozen" in cls.__name__.lower() for cls in type(module).__mro__):
         return "has fixed statistics"
@@ -112,14 +110,16 @@ def _label(name: str, module: nn.Module) -> str:
 def _class_for(module: nn.Module, process_group: Any) -> type | None:
     if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "num_batches_tracked"):
         raise Unconvertible("is compiled by TorchScript")
-    if not isinstance(module, _BatchNorm) or isinstance(module, SyncBatchNorm):
+    if not isinstance(module, BatchNormBase) or isinstance(module, Synchronized):
         return None
     if "forward" in vars(module):
         raise Unconvertible("has had its forward replaced")
     original: type = type(module)
-    cls = synchronized_class(original)
+    # The public classes would hide an attribute such as `activation`.
+    hides = any(hasattr(module, name) for name in Extras._fields)
+    cls = derived_class(original) if hides else synchronized_class(original)
     is_torch_synchronized = isinstance(module, nn.SyncBatchNorm)
-    for name in (*_STATE, "_configure", "_normalize", "_options", "process_group"):
+    for name in (*_STATE, *_METHODS):
         if hasattr(module, name) and not (is_torch_synchronized and name == "process_group"):
             raise Unconvertible(f"has an attribute {name!r}, which the synchronized layer would overwrite")
     if is_torch_synchronized and process_group is None:
@@ -128,9 +128,9 @@ def _class_for(module: nn.Module, process_group: Any) -> type | None:
 
 
 def _class_before(module: nn.Module) -> type | None:
-    if not isinstance(module, SyncBatchNorm):
+    if not isinstance(module, Synchronized):
         return None
-    if options := module._options():
+    if options := module._extras.in_effect():
         settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
         raise Unconvertible(f"has {settings}, which torch's layer would lose")
     return original_class(type(module))

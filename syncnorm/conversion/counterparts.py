@@ -1,16 +1,22 @@
 """The synchronized class that takes the place of each batch norm class."""
 
+import ast
 import functools
 import inspect
-from collections.abc import Iterator
-from types import CodeType
+import textwrap
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from syncnorm.batchnorm.modules import SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d
+from syncnorm._compat import BatchNormBase, parametrize_class
+from syncnorm.batchnorm.modules import (
+    SyncBatchNorm,
+    SyncBatchNorm1d,
+    SyncBatchNorm2d,
+    SyncBatchNorm3d,
+    Synchronized,
+)
 
 _OURS: dict[type, type] = {
     nn.BatchNorm1d: SyncBatchNorm1d,
@@ -24,25 +30,35 @@ _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
 _TIMM = {("timm.layers.norm_act", "BatchNormAct2d"), ("timm.layers.norm_act", "SyncBatchNormAct")}
 
 _OWN_STATISTICS = {"batch_norm", "native_batch_norm", "cudnn_batch_norm", "running_mean", "running_var"}
-_TORCH_NAMES = {cls.__name__ for cls in (*_OURS, _BatchNorm)}
+_TORCH_NAMES = {cls.__name__ for cls in (*_OURS, BatchNormBase)}
 
 
 class Unconvertible(TypeError):
     """Says what about a layer keeps its behaviour from being carried over."""
 
 
-class _Derived:
+class _Derived(Synchronized):
     """A class made at run time. It has no importable name, so a pickle names the class it came from."""
 
     _original: type
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return blank_layer, (self._original,), self.__getstate__()
+        return unpickle_layer, (self._original,), self.__getstate__()
 
 
-def blank_layer(original: type) -> Any:
-    """Pickled models call this by name."""
-    return object.__new__(synchronized_class(original))
+SyncBatchNorm.register(_Derived)
+
+
+def unpickle_layer(original: type) -> Any:
+    """A blank synchronized layer that stands for the class `original`. Only pickles call this."""
+    return object.__new__(derived_class(original))
+
+
+unpickle_layer.__module__ = "syncnorm"
+
+
+class _AnyRank(_Derived, nn.BatchNorm2d):
+    _check_input_dim = SyncBatchNorm._check_input_dim
 
 
 class _DropAndAct(nn.Module):
@@ -56,27 +72,36 @@ class _DropAndAct(nn.Module):
         return self.act(x) if hasattr(self, "act") else x
 
 
-@functools.cache
 def synchronized_class(cls: type) -> type:
-    if cls in _OURS or cls is _BatchNorm:
-        return _OURS.get(cls, SyncBatchNorm)
     if _is_parametrized(cls):
         return _reparametrized(cls, synchronized_class(cls.__bases__[0]))
-    members: dict[str, Any] = {"_original": cls, "__module__": __name__}
-    if _is_timm(cls):
-        # DDP rejects subclasses of nn.SyncBatchNorm on a CPU.
-        layers = (SyncBatchNorm,) if issubclass(cls, nn.SyncBatchNorm) else (SyncBatchNorm2d, cls)
-        bases: tuple[type, ...] = (_DropAndAct, *layers)
+    return _OURS.get(cls) or derived_class(cls)
+
+
+@functools.cache
+def derived_class(cls: type) -> type:
+    """A class with the methods and attributes of `cls`, in which `super().forward` is ours."""
+    if _is_parametrized(cls):
+        return _reparametrized(cls, derived_class(cls.__bases__[0]))
+    base = next(base for base in cls.__mro__ if base in _OURS or base is BatchNormBase or _is_timm(base))
+    added = [owner for owner in cls.__mro__ if owner not in base.__mro__]
+    _check_forwards(cls, added)
+    members: dict[str, Any] = {}
+    bases: tuple[type, ...]
+    acts = (_DropAndAct,) if _is_timm(base) else ()
+    if issubclass(cls, nn.SyncBatchNorm) and (copied := _copyable_members(added)) is not None:
+        # On a CPU, DDP refuses subclasses of nn.SyncBatchNorm.
+        members, bases = copied, (*acts, _AnyRank)
+    elif cls is base:
+        bases = *acts, _Derived, cls
     else:
-        # The subclass comes first, and its super().forward then reaches ours.
-        base = next(base for base in cls.__mro__ if base in _OURS or base is _BatchNorm or _is_timm(base))
-        _check_subclass(cls, base)
-        bases = cls, synchronized_class(base)
+        bases = cls, type(f"Sync{base.__name__}", (*acts, _Derived, base), {})
+    # mmengine's `init_cfg` matches the names of direct bases.
+    bases += tuple(parent for parent in cls.__bases__ if parent in bases[-1].__mro__[1:])
     if issubclass(cls, LazyModuleMixin) and cls.cls_to_become is not None:
-        members["cls_to_become"] = synchronized_class(cls.cls_to_become)  # type: ignore[arg-type]
-    if not issubclass(bases[-1], _Derived):
-        bases += (_Derived,)
-    return type(cls.__name__ if cls.__name__.startswith("Sync") else f"Sync{cls.__name__}", bases, members)
+        members["cls_to_become"] = synchronized_class(cls.cls_to_become)
+    name = cls.__name__ if cls.__name__.startswith("Sync") else f"Sync{cls.__name__}"
+    return type(name, bases, members | {"_original": cls, "__module__": __name__})
 
 
 def original_class(cls: type) -> type:
@@ -93,50 +118,64 @@ def _is_timm(cls: type) -> bool:
 
 
 def _is_parametrized(cls: type) -> bool:
-    return cls.__module__ == nn.utils.parametrize.__name__
+    return cls.__name__ == f"Parametrized{cls.__bases__[0].__name__}" and "__getstate__" in vars(cls)
 
 
 def _reparametrized(cls: type, base: type) -> type:
     """The class that the same parametrizations would have given a layer of class `base`."""
     layer: nn.Module = object.__new__(base)
-    nn.utils.parametrize._inject_new_class(layer)
+    parametrize_class(layer)
     for name, member in vars(cls).items():
         if isinstance(member, property):
             setattr(type(layer), name, member)
     return type(layer)
 
 
-def _check_subclass(cls: type, base: type) -> None:
-    if issubclass(cls, nn.SyncBatchNorm):
-        raise Unconvertible("is a subclass of torch.nn.SyncBatchNorm; derive it from BatchNorm1d, 2d or 3d")
-    for owner in cls.__mro__[: cls.__mro__.index(base)]:
+def _copyable_members(owners: list[type]) -> dict[str, Any] | None:
+    """What these classes define, or None if some of it works only in a subclass of them."""
+    members = {name: member for owner in owners[::-1] for name, member in vars(owner).items()}
+    for name in "__init__", "__dict__", "__weakref__":
+        members.pop(name, None)
+    return None if any("super" in _names_in(member) for member in members.values()) else members
+
+
+def _check_forwards(cls: type, owners: list[type]) -> None:
+    for owner in owners:
         if "forward" not in vars(owner):
             continue
-        forward = inspect.unwrap(vars(owner)["forward"])
-        names = _names_reached(cls, forward)
+        names = _names_reached(cls, vars(owner)["forward"])
         # An old-style super(BatchNorm2d, self) may name the subclass itself; torch's class would skip ours.
-        bypasses = {name for name in names & _TORCH_NAMES if forward.__globals__.get(name) is not owner}
-        if bypasses or names & _OWN_STATISTICS or not {"super", "forward"} <= names:
+        bypasses = names & (_TORCH_NAMES - {owner.__name__} | {f".{name}" for name in _TORCH_NAMES})
+        computes = {name.lstrip(".") for name in names} & _OWN_STATISTICS
+        if bypasses or computes or not {"super", ".forward"} <= names:
             raise Unconvertible("has a forward that does not leave the statistics to super().forward")
 
 
 def _names_reached(cls: type, forward: Any) -> set[str]:
-    """The globals and attributes that `forward` names, itself or through the class's own methods."""
+    """What `forward` names, itself or through the class's own methods."""
     names: set[str] = set()
     waiting = [forward]
     while waiting:
-        code = getattr(inspect.unwrap(waiting.pop()), "__code__", None)
-        new = {name for part in code_objects(code) for name in part.co_names} - names if code else set()
+        new = _names_in(waiting.pop()) - names
         names |= new
-        waiting += [
-            getattr(cls, name) for name in new if hasattr(cls, name) and not hasattr(_BatchNorm, name)
+        attributes = [
+            name[1:] for name in new if name.startswith(".") and not hasattr(BatchNormBase, name[1:])
         ]
+        waiting += [inspect.getattr_static(cls, name, None) for name in attributes]
     return names
 
 
-def code_objects(code: CodeType) -> Iterator[CodeType]:
-    """A function's code, and that of the lambdas and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from code_objects(constant)
+def _names_in(member: Any) -> set[str]:
+    """The variables in a method's source, and its attributes with a dot in front."""
+    function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+    if not inspect.isfunction(function):
+        return set()
+    try:
+        # Under an `if`, a method parses whatever the indentation of its strings.
+        nodes = list(ast.walk(ast.parse("if True:\n" + textwrap.indent(inspect.getsource(function), " "))))
+    except (OSError, SyntaxError):
+        raise Unconvertible(
+            f"has a method {function.__name__} whose source cannot be read; define the class in a file"
+        ) from None
+    variables = {node.id for node in nodes if isinstance(node, ast.Name)}
+    return variables | {f".{node.attr}" for node in nodes if isinstance(node, ast.Attribute)}

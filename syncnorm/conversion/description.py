@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from typing import Literal, NamedTuple
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from syncnorm._compat import BatchNormBase
 from syncnorm.batchnorm.modules import SyncBatchNorm
 from syncnorm.conversion import fusion
 from syncnorm.conversion.convert import check_model, why_skipped
@@ -42,11 +42,11 @@ def describe(model: nn.Module) -> Description:
         status: Status
         if module in fused:
             status, detail = "fused", "; ".join(dict.fromkeys(fused[module]))
-        elif isinstance(module, SyncBatchNorm) and module.activation is not None:
-            status, detail = "fused", f"{module.activation}, given by hand"
+        elif isinstance(module, SyncBatchNorm) and module._activation[0] is not None:
+            status, detail = "fused", f"{module._activation[0]}, given by hand"
         elif isinstance(module, SyncBatchNorm):
             status, detail = "synchronized", reasons.get(module, "no traced forward calls it")
-        elif isinstance(module, _BatchNorm):
+        elif isinstance(module, BatchNormBase):
             status, detail = "skipped", "not converted"
         elif reason := why_skipped(module):
             status, detail = "skipped", reason

@@ -1,14 +1,12 @@
 """Local primitives, one folder per device type. Kernels never communicate and check nothing."""
 
-from collections.abc import Callable, Hashable
-from functools import cache
+from collections.abc import Hashable
 from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
 
 Plan = TypeVar("Plan")
-Reader = Callable[..., Any]  # of tensors, from `dlpack()`
 
 BACKENDS = {"cpu": "syncnorm.kernels.cpu", "cuda": "syncnorm.kernels.cuda"}
 
@@ -24,15 +22,7 @@ def load(operation: str, device: torch.device) -> Any:
     return import_module(f"{BACKENDS[device.type]}.{operation}")
 
 
-@cache
-def dlpack() -> Any:
-    """The module that reads tensors for every backend. It loads Numba, so it waits for the first call."""
-    return import_module("syncnorm.kernels.cpu.dlpack")
-
-
-def remember(key: tuple[Hashable, ...], plan: Plan) -> Plan:
-    if key[0] is None:  # tensors that could not be described
-        return plan
+def remember(key: Hashable, plan: Plan) -> Plan:
     if len(plans) >= _MOST_PLANS:
         plans.clear()
     plans[key] = plan

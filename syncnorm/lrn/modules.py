@@ -1,12 +1,12 @@
 """The layer and its function."""
 
-from typing import Literal
+from typing import Literal, NoReturn
 
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from syncnorm.lrn.autograd import normalize
 from syncnorm.lrn.checks import settings_of
+from syncnorm.lrn.function import normalize
 
 Mode = Literal["across", "within"]
 Window = Literal["torch", "caffe"]
@@ -67,5 +67,13 @@ class LocalResponseNorm(nn.LocalResponseNorm):
             input, self.size, self.alpha, self.beta, self.k, mode=self.mode, window=self.window
         )
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            "TorchScript cannot compile syncnorm's LocalResponseNorm: use torch.jit.trace or torch.export."
+        )
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}, window={self.window!r}"
+
+
+LocalResponseNorm.__module__ = "syncnorm"  # as pickles name it

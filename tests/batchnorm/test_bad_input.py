@@ -1,5 +1,7 @@
 """Bad input names its cause and changes nothing."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -21,7 +23,6 @@ def freed(tensor):
     ("arguments", "changes", "error", "message"),
     [
         ([torch.ones(2, 5, 3, 3)], {}, ValueError, r"has 5 channels, but weight has shape \(4,\)"),
-        ([X[:, :3]], {"weight": None, "track_running_stats": False}, ValueError, "has 4 channels"),
         ([torch.ones(4)], {}, ValueError, "at least 2D"),
         ([torch.ones(1, 4)], {}, ValueError, "more than 1 value per channel"),
         ([X.double()], {}, TypeError, "weight has dtype torch.float32, but torch.float64 input"),
@@ -39,13 +40,11 @@ def freed(tensor):
         ([X], {"eps": 0}, ValueError, "eps must be positive"),
         ([X], {"eps": float("nan")}, ValueError, "eps must be positive"),
         ([X], {"momentum": float("inf")}, ValueError, "momentum must be finite"),
-        ([X], {"activation": "gelu"}, ValueError, "not 'gelu'"),
         ([X], {"running_var": torch.ones(3)}, ValueError, r"running_var has shape \(3,\)"),
-        ([X], {"running_mean": torch.ones(8)[::2]}, ValueError, r"its stride is \(2,\)"),
-        ([X], {"running_mean": torch.ones(1).expand(4)}, ValueError, r"its stride is \(0,\)"),
+        ([X], {"running_mean": torch.ones(1).expand(4)}, ValueError, "its stride is 0"),
         ([X], {"running_mean": None}, ValueError, "both running_mean and running_var"),
         ([X], {"running_mean": torch.ones(4, requires_grad=True)}, ValueError, "requires a gradient"),
-        ([X], {"num_batches_tracked": torch.tensor(0.0)}, TypeError, "num_batches_tracked must have dtype"),
+        ([X], {"num_batches_tracked": torch.zeros(2)}, ValueError, "num_batches_tracked must hold one"),
         ([X.half()], {"bias": nn.Parameter(torch.ones(4).half())}, TypeError, "but bias has torch.float16"),
     ],
 )
@@ -67,15 +66,15 @@ def test_freed_storage():
         batch_norm(X, None, None, freed(torch.ones(4)), training=True)
 
 
-@pytest.mark.parametrize("offset", [0, 16])
+@pytest.mark.parametrize(("offset", "left"), [(0, 0), (16, 0), (2**24, 0), (16, 16), (0, 1)])
 @pytest.mark.parametrize("role", ["input", "weight", "running_var", "residual", "mask"])
-def test_a_view_whose_storage_is_freed_after_a_good_call(role, offset):
+def test_a_view_whose_storage_is_freed_after_a_good_call(role, offset, left):
     tensors = {"input": X, "residual": X, "mask": X[:, 0] > 0}
     tensors |= {name: torch.ones(4) for name in ("weight", "running_mean", "running_var")}
     like = tensors[role]
-    view = tensors[role] = like.new_ones(offset + like.numel())[offset:].view(like.shape)
+    view = tensors[role] = like.new_empty(offset + like.numel())[offset:].view(like.shape).fill_(1)
     batch_norm(**tensors, training=True)
-    view.untyped_storage().resize_(0)
+    view.untyped_storage().resize_(left * view.itemsize)
     with pytest.raises(ValueError, match="storage freed"):
         batch_norm(**tensors, training=True)
 
@@ -89,7 +88,7 @@ def test_wrong_rank(name, dimensions):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_features": 0}, "at least 1"),
+        ({"num_features": -1}, "cannot be negative"),
         ({"activation": "ReLU"}, "activation must be"),
         ({"activation": "leaky_relu", "negative_slope": float("nan")}, "must be finite"),
         ({"use_global_stats": True, "track_running_stats": False}, "needs running statistics"),
@@ -122,9 +121,22 @@ def test_a_graph_that_read_a_buffer_notices_its_update():
         penalty.backward()
 
 
-def test_torchs_converter_cannot_drop_an_activation():
-    with pytest.raises(RuntimeError, match=r"would drop .*relu"):
-        nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(syncnorm.SyncBatchNorm2d(4, activation="relu")))
+def test_a_bad_setting_is_refused_when_it_is_assigned():
+    layer = syncnorm.SyncBatchNorm2d(4, activation="relu")
+    with pytest.raises(ValueError, match="not 'tanh'"):
+        layer.activation = "tanh"
+    assert layer.activation == "relu"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool, torch.int64])
+def test_a_saved_tensor_that_comes_back_shorter(dtype):
+    def unpack(tensor):
+        return tensor[:1] if tensor.dtype == dtype else tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+        y = make_layer(4, activation="relu")(X, X, X[:, 0] > 0)
+    with pytest.raises(RuntimeError, match="came back with another size"):
+        y.sum().backward()
 
 
 def test_data_parallel_is_refused_in_training():
@@ -135,9 +147,9 @@ def test_data_parallel_is_refused_in_training():
 CHANGES = {
     "a shorter weight": lambda layer: setattr(layer.weight, "data", layer.weight.data[:3]),
     "a bias of another dtype": lambda layer: setattr(layer.bias, "data", layer.bias.data.half()),
-    "a buffer with gaps": lambda layer: layer.running_mean.set_(torch.zeros(8)[::2]),
+    "a buffer of one value": lambda layer: layer.running_mean.set_(torch.zeros(1).expand(4)),
     "a buffer that wants a gradient": lambda layer: layer.running_var.requires_grad_(),
-    "a counter of another dtype": lambda layer: setattr(layer, "num_batches_tracked", torch.zeros(())),
+    "a counter with no value": lambda layer: setattr(layer, "num_batches_tracked", torch.zeros(0)),
     "a negative eps": lambda layer: setattr(layer, "eps", -1.0),
 }
 
@@ -160,9 +172,9 @@ def test_a_change_between_two_calls_on_one_input_is_checked(change):
         lambda x: torch.nested.nested_tensor(list(x)),
         torch.Tensor.to_sparse,
         torch.Tensor.to_sparse_csr,
-        torch.Tensor.to_mkldnn,
+        weakref.proxy,
     ],
-    ids=["nested", "sparse", "compressed", "mkldnn"],
+    ids=["nested", "sparse", "compressed", "proxy"],
 )
 def test_a_tensor_that_is_not_dense_is_refused_after_one_that_is(convert, role):
     layer, tensors = syncnorm.SyncBatchNorm(4), {"input": torch.randn(3, 4), "residual": torch.randn(3, 4)}

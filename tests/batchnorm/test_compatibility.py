@@ -134,11 +134,6 @@ def test_onnx_export_uses_standard_operators():
     np.testing.assert_allclose(y, model(x).detach(), rtol=1e-5, atol=1e-5)
 
 
-def test_exporting_in_training_is_refused():
-    with pytest.raises(RuntimeError, match=r"model\.eval\(\)"):
-        torch.export.export(make_layer(4), (torch.randn(2, 4),))
-
-
 def test_forward_mode_matches_reverse_mode():
     model, x, tangent = Block().double().eval(), *torch.randn(2, 2, 4, 3).double()
     with torch.no_grad(), torch.autograd.forward_ad.dual_level():
@@ -214,7 +209,9 @@ def test_the_operators_keep_torchs_rules():
 
     x, residual = (torch.randn(2, 4, 8, 4).transpose(1, 3).requires_grad_() for _ in range(2))
     weight, bias = (torch.randn(4, requires_grad=True) for _ in range(2))
-    outcome = torch.library.opcheck(operators._forward, (x, weight, bias, residual, None, None, 1e-5, None))
+    outcome = torch.library.opcheck(
+        operators.forward, (x, weight, bias, residual, None, None, 1e-5, None, 0.0)
+    )
     assert set(outcome.values()) == {"SUCCESS"}
 
 

@@ -155,7 +155,7 @@ def test_a_float_checkpoint_loads_strictly_and_keeps_the_ratio():
         (torch.tensor([1, 0, 0]), "damaged"),
         (torch.tensor([1, 2 * 10**18, 0, 0]), "damaged"),
         (torch.tensor([1, 0, 0, -5]), "damaged"),
-        (torch.tensor([1.0, 0, 0, 0]), "casting or averaging"),
+        (torch.tensor([1.0, 0, 0, 0]), "cast, summed or averaged"),
     ],
 )
 def test_bad_state_leaves_the_layer_unchanged(saved, message):

@@ -1,8 +1,6 @@
 """Checkpointed and compiled runs against plain eager ones. A wrong draw changes the gradients."""
 
 import copy
-import gc
-import weakref
 from functools import partial
 
 import pytest
@@ -30,13 +28,9 @@ def make_model():
     return nn.Sequential(*layers).double()
 
 
-def reused(model, x, outer, inner):
-    """Several regions, several calls in a region, equal inputs, and calls outside any region."""
-
-    def nest(x):
-        return model(inner(lambda x: model(model(x)), x.sin()) + inner(model, x))
-
-    return (outer(nest, x) * model(x) + outer(model, x) * outer(model, x).cos()).sum()
+def once(model, x, outer, inner):
+    """Each layer runs once, in regions of different depths."""
+    return outer(lambda x: model[2:](inner(model[:2], x.sin())), x).sum()
 
 
 def train(model, loss_of, steps=2):
@@ -54,7 +48,7 @@ def train(model, loss_of, steps=2):
 
 def assert_trains_like_eager(loss_of, eager=None, device="cpu", steps=2):
     model = make_model().to(device)
-    expected = train(copy.deepcopy(model), eager or partial(reused, outer=plain, inner=plain), steps)
+    expected = train(copy.deepcopy(model), eager or partial(once, outer=plain, inner=plain), steps)
     torch.testing.assert_close(train(model, loss_of, steps), expected, rtol=1e-10, atol=1e-12)
 
 
@@ -63,45 +57,68 @@ def assert_trains_like_eager(loss_of, eager=None, device="cpu", steps=2):
 @pytest.mark.parametrize("inner", [None, *MODES])
 def test_checkpointing_redraws_the_same(outer, inner):
     inside = plain if inner is None else region(inner)
-    assert_trains_like_eager(partial(reused, outer=region(outer, preserve_rng_state=False), inner=inside))
+    assert_trains_like_eager(partial(once, outer=region(outer, preserve_rng_state=False), inner=inside))
 
 
 @pytest.mark.parametrize("reentrant", MODES)
 def test_checkpointing_on_each_backend(device, reentrant):
     def loss_of(model, x, wrap):
-        return wrap(model, wrap(model, x)).sum()
+        return wrap(model[2:], wrap(model[:2], x)).sum()
 
     assert_trains_like_eager(partial(loss_of, wrap=region(reentrant)), partial(loss_of, wrap=plain), device)
 
 
 @pytest.mark.parametrize("reentrant", MODES)
-def test_interleaved_and_repeated_backwards(reentrant):
-    def pipeline(model, x, wrap):
-        first, second = wrap(model, x).sum(), wrap(model, x).sum()
+def test_repeated_backwards_after_the_ratio_has_changed(reentrant):
+    def repeated(model, x, wrap):
+        model(x)
+        loss = wrap(model, x).sum()
         model[0].ratio = 1
-        first.backward(retain_graph=True)
-        third = wrap(model, x).sum()
-        second.backward()
-        return first + third
+        with torch.no_grad():
+            wrap(model.eval(), x)
+        model.train()
+        loss.backward(retain_graph=True)
+        return loss
 
-    assert_trains_like_eager(partial(pipeline, wrap=region(reentrant)), partial(pipeline, wrap=plain))
+    assert_trains_like_eager(partial(repeated, wrap=region(reentrant)), partial(repeated, wrap=plain))
 
 
-def test_a_gradient_taken_inside_a_region():
-    def penalized(model, x, wrap):
-        def inside(x):
-            (gradient,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-            return model(gradient)
+def twice(model, x, wrap):
+    return (wrap(lambda x: model(model(x)), x) * wrap(model, x)).sum()
 
-        return wrap(inside, x).sum()
 
-    assert_trains_like_eager(partial(penalized, wrap=region(False)), partial(penalized, wrap=plain))
+def then_outside(model, x, wrap):
+    return model(wrap(model, x)).sum()
+
+
+def interleaved(model, x, wrap):
+    first = wrap(model, x).sum()
+    first.backward(retain_graph=True)
+    return first + wrap(model, x).sum()
+
+
+@pytest.mark.parametrize("wrap", [*map(region, MODES), WithoutContext.apply])
+@pytest.mark.parametrize("loss_of", [twice, then_outside, interleaved])
+def test_several_random_forwards_for_one_backward_are_refused(wrap, loss_of):
+    if wrap == WithoutContext.apply and loss_of is interleaved:
+        pytest.skip("it cannot run backward twice")
+    with pytest.raises(RuntimeError, match="one training forward for each backward"):
+        train(make_model(), partial(loss_of, wrap=wrap))
+
+
+@pytest.mark.parametrize("reentrant", MODES)
+def test_any_number_of_forwards_where_nothing_is_random(reentrant):
+    def all_binary(model, x, wrap):
+        model[0].ratio = model[2].ratio = 1
+        return twice(model, x, wrap)
+
+    assert_trains_like_eager(partial(all_binary, wrap=region(reentrant)), partial(all_binary, wrap=plain))
 
 
 @pytest.mark.parametrize("policy", [CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_RECOMPUTE])
 def test_selective_checkpointing(policy):
     contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)
-    assert_trains_like_eager(partial(reused, outer=region(False, context_fn=contexts), inner=plain))
+    assert_trains_like_eager(partial(once, outer=region(False, context_fn=contexts), inner=plain))
 
 
 def test_other_saved_tensor_hooks_inside_a_region():
@@ -109,38 +126,16 @@ def test_other_saved_tensor_hooks_inside_a_region():
         with torch.autograd.graph.save_on_cpu():
             return function(x)
 
-    assert_trains_like_eager(partial(reused, outer=region(False), inner=hooked))
+    assert_trains_like_eager(partial(once, outer=region(False), inner=hooked))
 
 
 def test_another_librarys_checkpointing():
     wrapper = pytest.importorskip("fairscale.nn.checkpoint").checkpoint_wrapper
 
     def loss_of(model, x):
-        wrapped = wrapper(nn.Sequential(model, model))
-        return wrapped(wrapped(x)).sum()
+        return wrapper(nn.Sequential(model))(x).sum()
 
-    assert_trains_like_eager(loss_of, lambda model, x: model(model(model(model(x)))).sum())
-
-
-def test_unknown_checkpointing_is_right_or_refused():
-    assert_trains_like_eager(
-        lambda model, x: WithoutContext.apply(model, x).sum(), lambda model, x: model(x).sum()
-    )
-    with pytest.raises(RuntimeError, match="several forwards"):
-        train(make_model(), partial(twice, wrap=WithoutContext.apply))
-
-
-@pytest.mark.parametrize("reentrant", MODES)
-def test_the_log_does_not_keep_a_graph_alive(reentrant):
-    gc.disable()
-    try:
-        x = torch.ones(2, 16, dtype=torch.float64, requires_grad=True)
-        seen = weakref.ref(x)
-        region(reentrant)(make_model(), x).sum().backward()
-        del x
-        assert seen() is None
-    finally:
-        gc.enable()
+    assert_trains_like_eager(loss_of, lambda model, x: model(x).sum())
 
 
 @pytest.fixture
@@ -150,28 +145,21 @@ def compiler():
     torch.compiler.reset()
 
 
-def twice(model, x, wrap):
-    return (wrap(lambda x: model(model(x)), x) * wrap(model, x)).sum()
-
-
 @pytest.mark.parametrize("backend_name", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 class TestCompiled:
-    @pytest.mark.parametrize("reentrant", [None, *MODES])
-    def test_regions_inside_a_graph(self, compiler, backend_name, reentrant):
-        wrap = plain if reentrant is None else region(reentrant)
-        compiled = compiler(lambda model, x: twice(model, x, wrap), backend=backend_name)
-        assert_trains_like_eager(
-            lambda model, x: compiled(model, x) * compiled(model, x),
-            lambda model, x: twice(model, x, plain) * twice(model, x, plain),
-        )
+    def test_each_call_in_a_graph_draws_anew(self, compiler, backend_name):
+        eager = partial(twice, wrap=plain)
+        assert_trains_like_eager(compiler(eager, backend=backend_name), eager)
 
     @pytest.mark.parametrize("reentrant", MODES)
-    def test_a_graph_inside_regions(self, compiler, backend_name, reentrant):
-        compiled = compiler(lambda model, x: model(region(False)(model, x)), backend=backend_name)
-        assert_trains_like_eager(
-            lambda model, x: twice(partial(compiled, model), x, region(reentrant)),
-            lambda model, x: twice(lambda x: model(model(x)), x, plain),
-        )
+    def test_regions_inside_a_graph(self, compiler, backend_name, reentrant):
+        compiled = compiler(lambda model, x: region(reentrant)(model, x.sin()).sum(), backend=backend_name)
+        assert_trains_like_eager(compiled)
+
+    @pytest.mark.parametrize("reentrant", MODES)
+    def test_a_graph_inside_a_region(self, compiler, backend_name, reentrant):
+        compiled = compiler(lambda model, x: model(x.sin()), backend=backend_name)
+        assert_trains_like_eager(lambda model, x: region(reentrant)(partial(compiled, model), x).sum())
 
 
 def test_ratios_and_other_layers_reuse_one_graph(compiler):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import syncnorm
+from syncnorm.batchnorm.modules import Synchronized
 
 
 class Block(nn.Module):
@@ -65,14 +66,13 @@ def images(*shape):
 @contextlib.contextmanager
 def layer_calls():
     """Lists what each call of a synchronized layer does in its kernels: "", "relu" or "add, relu"."""
-    calls, normalize = [], syncnorm.SyncBatchNorm._normalize
+    calls, normalize = [], Synchronized._normalize
 
-    def record(layer, x, residual, mask, slope):
-        activation = "" if slope is None else "leaky_relu" if slope else "relu"
-        calls.append(activation if residual is None else f"add, {activation}")
-        return normalize(layer, x, residual, mask, slope)
+    def record(layer, x, residual, mask, activation, slope):
+        calls.append(activation or "" if residual is None else f"add, {activation}")
+        return normalize(layer, x, residual, mask, activation, slope)
 
-    with mock.patch.object(syncnorm.SyncBatchNorm, "_normalize", record):
+    with mock.patch.object(Synchronized, "_normalize", record):
         yield calls
 
 

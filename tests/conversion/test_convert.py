@@ -88,7 +88,7 @@ def test_only_modules_are_taken(function):
 
 
 def test_layers_are_named_by_their_path():
-    assert syncnorm.convert(network())[4].downsample[1]._site.name == "4.downsample.1"
+    assert syncnorm.convert(network())[4].downsample[1]._member.path == "4.downsample.1"
 
 
 def test_a_model_on_the_meta_device():
@@ -123,7 +123,7 @@ def test_a_parametrized_layer():
     layer, twin = with_twin(layer)
     assert assert_same(layer, twin) == [""]
     duplicate = copy.deepcopy(layer)
-    assert duplicate._site.number != layer._site.number
+    assert duplicate._member.number != layer._member.number
     assert assert_same(duplicate, copy.deepcopy(twin)) == [""]
     assert assert_same(syncnorm.revert(layer), twin) == []
     assert type(parametrize.remove_parametrizations(layer, "weight")) is nn.BatchNorm2d
@@ -159,8 +159,26 @@ class AnyRank(nn.modules.batchnorm._BatchNorm):
         pass
 
 
+class WithActivation(nn.BatchNorm2d):
+    use_global_stats = "unrelated"
+
+    def __init__(self, channels):
+        super().__init__(channels)
+        self.activation, self.negative_slope = nn.GELU(), 3
+
+    def forward(self, x):
+        return self.activation(super().forward(x)) * self.negative_slope
+
+
+class SynchronizedAndSquashed(nn.SyncBatchNorm):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
 @pytest.mark.parametrize("fuse", [False, True])
-@pytest.mark.parametrize("cls", [ZeroInitialized, Squashed, Shifted, AnyRank])
+@pytest.mark.parametrize(
+    "cls", [ZeroInitialized, Squashed, Shifted, AnyRank, WithActivation, SynchronizedAndSquashed]
+)
 def test_a_subclass_keeps_its_behaviour(cls, fuse):
     model, twin = with_twin(scramble(nn.Sequential(cls(3), nn.ReLU())), fuse=fuse)
     assert isinstance(model[0], cls)
@@ -172,6 +190,36 @@ def test_a_subclass_keeps_its_behaviour(cls, fuse):
     ):
         assert len(assert_same(variant, copy.deepcopy(twin))) == 1
     assert classes(syncnorm.revert(model)) == classes(twin)
+
+
+class TorchSynchronized(nn.SyncBatchNorm):
+    kind = "mine"
+
+    def __init__(self, channels):
+        super().__init__(channels, eps=0.1)
+
+    def width(self):
+        return self.num_features
+
+
+def test_a_subclass_of_torchs_synchronized_layer_becomes_one_that_ddp_takes_on_a_cpu():
+    layer, twin = with_twin(scramble(TorchSynchronized(3)))
+    for variant in layer, reloaded(layer):
+        assert not isinstance(variant, nn.SyncBatchNorm)
+        assert isinstance(variant, syncnorm.SyncBatchNorm)
+        assert (variant.kind, variant.width()) == ("mine", 3)
+        assert assert_same(variant, copy.deepcopy(twin), x=images(4, 3)) == [""]
+    assert type(syncnorm.revert(layer)) is TorchSynchronized
+
+
+def test_a_stock_layer_keeps_an_attribute_named_like_one_of_our_settings():
+    layer = scramble(nn.BatchNorm2d(3))
+    layer.activation = nn.Tanh()
+    layer, twin = with_twin(layer)
+    for variant in layer, reloaded(layer):
+        assert type(variant.activation) is nn.Tanh
+        assert assert_same(variant, copy.deepcopy(twin)) == [""]
+    assert type(syncnorm.revert(layer)) is nn.BatchNorm2d
 
 
 class Functional(nn.BatchNorm2d):
@@ -197,17 +245,10 @@ class SkipsItsBase(nn.BatchNorm2d):
         return super(nn.BatchNorm2d, self).forward(x)
 
 
-class WithActivation(nn.BatchNorm2d):
-    def __init__(self, channels):
-        super().__init__(channels)
-        self.activation = nn.GELU()
-
-    def forward(self, x):
-        return self.activation(super().forward(x))
-
-
-class TorchSynchronized(nn.SyncBatchNorm):
-    pass
+def without_source(channels):
+    scope = {"nn": nn}
+    exec("class Typed(nn.BatchNorm2d):\n def forward(self, x): return super().forward(x)", scope)
+    return scope["Typed"](channels)
 
 
 def patched(channels):
@@ -223,8 +264,7 @@ def patched(channels):
         (ThroughAHelper, "does not leave the statistics"),
         (ByClassName, "does not leave the statistics"),
         (SkipsItsBase, "does not leave the statistics"),
-        (WithActivation, "attribute 'activation'"),
-        (TorchSynchronized, "subclass of torch.nn.SyncBatchNorm"),
+        (without_source, "source cannot be read"),
         (patched, "forward replaced"),
         (lambda channels: torchscript.script(nn.BatchNorm2d(channels)), "TorchScript"),
     ],

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from syncnorm import kernels
-from syncnorm.kernels.cpu import dlpack
 from syncnorm.kernels.cuda import runtime
 from tests.emulator import build, standins
 from tests.emulator.standins import KernelFault
@@ -35,14 +34,6 @@ class Gpu:
         storage = tensor.untyped_storage()
         self.storages[storage.data_ptr()] = storage
         return torch._C.TensorBase.data_ptr(tensor)
-
-    def noting_addresses(self, fill):
-        def noted(*arguments):
-            for tensor in filter(torch.is_tensor, arguments):
-                self.note_address(tensor)
-            return fill(*arguments)
-
-        return noted
 
     def is_current_stream_capturing(self):
         return self.capturing
@@ -99,8 +90,6 @@ def emulate_cuda(order=None, multiprocessors=4, checked=False):
             gpu.storages = {}
             patch.setattr(runtime, "KEPT_SCRATCH", 0)  # so that each call's has its exact size
             patch.setattr(torch.Tensor, "data_ptr", lambda tensor: gpu.note_address(tensor))
-            fill_in = dlpack.fill_in
-            patch.setattr(dlpack, "fill_in", lambda record: gpu.noting_addresses(fill_in(record)))
         forget_plans()
         torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public call imports Inductor
         try:

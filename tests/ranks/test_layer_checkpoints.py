@@ -1,4 +1,4 @@
-"""Nestings of activation checkpoints and `local()`: a recomputed call synchronizes if its first run did.
+"""Nestings of activation checkpoints and `local()`: a recomputed call is as its first run was, or refused.
 
 A program is a list of steps. A step is a layer's number, or a wrapper's name followed by more steps.
 """
@@ -123,7 +123,30 @@ def twice(loss):
 BACKWARDS = [torch.Tensor.backward, in_a_block, on_another_thread, twice]
 
 
-def check(world, program, backward=torch.Tensor.backward, device="cpu", frozen=False, **options):
+CHECKPOINTS = [*MODES, "selective", "without_context"]
+
+
+def checkpoints_within_a_block(steps, state=None):
+    """Whether a checkpoint begins between some layer and the innermost `local()` around it."""
+    for step in steps:
+        if isinstance(step, int):
+            if state == "checkpointed":
+                return True
+        else:
+            inner = "checkpointed" if state and step[0] in CHECKPOINTS else state
+            if checkpoints_within_a_block(step[1:], "local" if step[0] == "local" else inner):
+                return True
+    return False
+
+
+def check(world, program, *arguments, **options):
+    if not checkpoints_within_a_block(program):
+        return compare(world, program, *arguments, **options)
+    with pytest.raises(RuntimeError, match=r"Enter local\(\) inside the checkpointed function"):
+        compare(world, program, *arguments, **options)
+
+
+def compare(world, program, backward=torch.Tensor.backward, device="cpu", frozen=False, **options):
     ours = nn.ModuleList(make_layer(3, torch.float64, **options) for _ in range(2)).requires_grad_(not frozen)
     reference = nn.ModuleList(nn.BatchNorm1d(3, dtype=torch.float64, **options) for _ in ours)
     reference.load_state_dict(ours.state_dict())
@@ -150,8 +173,8 @@ def check(world, program, backward=torch.Tensor.backward, device="cpu", frozen=F
 @pytest.mark.parametrize("inner", MODES)
 @pytest.mark.parametrize("outer", MODES)
 def test_a_checkpoint_that_synchronizes_and_holds_a_local_checkpoint(world, device, outer, inner, backward):
-    alone = ("local", (inner, 0))
-    for steps in (0, alone), (alone, 0), (0, alone, (inner, 0)):
+    alone = (inner, ("local", 0))
+    for steps in (0, alone), (alone, 0), (0, alone, (inner, 0)), (0, ("local", (inner, 0))):
         check(world, [(outer, *steps)], backward, device)
 
 
@@ -162,6 +185,8 @@ def random_program(generator, wrappers, depth):
             name = generator.choice(wrappers)
             # torch refuses `autograd.grad` through a reentrant checkpoint.
             inside = ["checkpoint", "local"] if name == "gradient" else wrappers
+            if name == "local" and generator.random() < 0.8:  # or most programs would be refused
+                inside = [wrapper for wrapper in inside if wrapper not in MODES]
             steps.append((name, *random_program(generator, inside, depth - 1)))
         else:
             steps.append(generator.randrange(2))
@@ -185,7 +210,7 @@ def test_random_nestings_that_take_gradients_inside(world, seed):
 @pytest.mark.parametrize("outer", MODES)
 def test_a_backward_inside_a_checkpoint(world, outer, inner):
     for steps in (
-        [0, ("saliency", ("local", (inner, 0)), (inner, 0)), 0],
+        [0, ("saliency", (inner, ("local", 0)), (inner, 0)), 0],
         [0, ("local", ("saliency", (inner, 0))), 0],
     ):
         check(world, [(outer, *steps)], frozen=True)
@@ -204,7 +229,7 @@ def test_forwards_on_two_threads_share_one_backward(world, mode):
     x.requires_grad_()
     losses = []
     # Each new thread numbers its autograd nodes from 0.
-    for program in [("local", (mode, 0))], [(mode, 0)]:
+    for program in [(mode, ("local", 0))], [(mode, 0)]:
         with ThreadPoolExecutor(1) as thread:
             losses.append(thread.submit(run, [layer], program, x).result().sin().sum())
     sum(losses).backward()
@@ -216,17 +241,33 @@ def test_forwards_on_two_threads_share_one_backward(world, mode):
 def test_one_rank_recomputes_nested_checkpoints_by_itself(world, outer):
     layer, x = make_layer(3, torch.float64), torch.randn(ROWS, 3, dtype=torch.float64, requires_grad=True)
     if world.rank == 0:
-        program = [("local", (outer, 0, ("reentrant", ("checkpoint", 0), ("local", 0))))]
+        program = [(outer, ("local", 0), ("reentrant", ("checkpoint", ("local", 0)), ("local", 0)))]
         on_another_thread(run([layer], program, x).sin().sum())
         assert_matches(x.grad, *torch.autograd.grad(run([layer], [("local", 0, 0, 0)], x).sin().sum(), x))
     check(world, [0])
 
 
-def test_checkpointing_that_leaves_no_note_is_right_or_refused(world):
+def test_another_librarys_checkpointing_is_right_or_refused(world):
     check(world, [("without_context", 0, 1)], frozen=True)
     check(world, [("without_context", ("local", 0), 1)], frozen=True)
-    with pytest.raises(RuntimeError, match=r"cannot tell whether .* local\(\)"):
-        check(world, [("local", ("without_context", 0))], frozen=True)
+    check(world, [("local", ("without_context", 0))], frozen=True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_local_forwards_through_a_checkpoint_leave_synchronized_training_alone(world, mode):
+    layer, x = make_layer(3, torch.float64), torch.randn(ROWS, 3).double() * (1 + world.rank)
+    x.requires_grad_()
+    (expected,) = torch.autograd.grad(run([layer], [0], x).sin().sum(), x)
+    for probes in 1, 100:
+        loss, x.grad = run([layer], [(mode, 0)], x).sin().sum(), None
+        kept = [run([layer], [("local", (mode, 0))], x) for _ in range(probes if world.rank == 0 else 0)]
+        if probes > 1:  # past the most blocks that a layer tells apart
+            loss = run([layer], [(mode, 0)], x).sin().sum()
+        loss.backward()
+        assert_matches(x.grad, expected)
+        if kept:
+            with pytest.raises(RuntimeError, match=r"local\(\)"):
+                kept[0].sum().backward()
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -237,7 +278,7 @@ def test_nothing_outlives_the_graph(world, mode, backward):
     gc.disable()
     try:
         with syncnorm.local():  # a block that stays open must hold nothing either
-            y = run([layer], [(mode, 0, ("local", (mode, 0)))], x)
+            y = run([layer], [(mode, ("local", 0, 0))], x)
             if backward:
                 y.sum().backward()
             del x, y
@@ -254,14 +295,14 @@ class TestCompiled:
     def test_a_graph_that_recomputes_inside_checkpoints(self, world):
         graph = ("compiled", ("checkpoint", 0))
         for mode, backward in zip(MODES, (in_a_block, on_another_thread), strict=True):
-            program = [(mode, graph, ("local", graph), graph), ("local", (mode, graph))]
-            # Such a graph saves the buffers, and autograd refuses them once a second call has changed them.
-            check(world, program, backward, track_running_stats=False)
+            for program in [(mode, graph, ("local", ("compiled", 0)), graph)], [("local", graph)]:
+                # Such a graph saves the buffers, which autograd refuses after a second call.
+                check(world, program, backward, track_running_stats=False)
 
     @pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
     def test_blocks_and_checkpoints_inside_compiled_code(self, world):
-        check(world, [("compiled", ("checkpoint", 0, ("local", ("checkpoint", 0))))])
-        check(world, [("checkpoint", 0, ("compiled", ("local", ("checkpoint", 0))))])
+        check(world, [("compiled", ("checkpoint", 0, ("checkpoint", ("local", 0))))])
+        check(world, [("checkpoint", 0, ("compiled", ("checkpoint", ("local", 0))))])
 
     @pytest.mark.slow
     def test_compiled_autograd_is_right_or_refused(self, world):
@@ -270,5 +311,5 @@ class TestCompiled:
                 loss.backward()
 
         check(world, [("local", ("checkpoint", 0))], backward)
-        with pytest.raises(RuntimeError, match="without compiled autograd"):
-            check(world, [("local", ("reentrant", 0))], backward)
+        check(world, [("local", ("reentrant", 0))], backward)
+        check(world, [("checkpoint", ("local", 0), 0)], backward)

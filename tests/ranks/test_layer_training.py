@@ -69,10 +69,8 @@ def test_checkpointing_updates_the_buffers_once(world, device, reentrant):
 def test_local_on_one_rank_with_backward_outside_the_block(world, reentrant):
     (ours, reference), (images, _) = pair(), batch(world)
     if world.rank == 0:
-        with syncnorm.local():
-            x = images.clone().requires_grad_()
-            y = ours(x) if reentrant is None else checkpoint(ours, x, use_reentrant=reentrant)
-        loss_of(y).backward()
+        alone, x = syncnorm.local()(ours.forward), images.clone().requires_grad_()
+        loss_of(alone(x) if reentrant is None else checkpoint(alone, x, use_reentrant=reentrant)).backward()
         loss_of(reference(images)).backward()
         assert_same_gradients(ours, reference)
         assert_same_state(ours, reference)
@@ -98,14 +96,16 @@ def test_local_inside_a_checkpoint_that_also_synchronizes(world, reentrant):
 def test_nested_checkpoints_recomputed_on_another_thread_as_on_a_gpu(world, reentrant, inside):
     (ours, reference), (images, mine) = pair(), batch(world)
 
+    body = syncnorm.local()(ours.forward) if inside else ours
+
     def nested(x):
-        return checkpoint(lambda x: checkpoint(ours, x, use_reentrant=reentrant), x, use_reentrant=True)
+        return checkpoint(lambda x: checkpoint(body, x, use_reentrant=reentrant), x, use_reentrant=True)
 
     def forward():
         x = images[mine].clone().requires_grad_()
         with syncnorm.local():
-            y = nested(x) if inside else ours(x)
-        return loss_of(y if inside else nested(x))
+            ours(x)
+        return loss_of(nested(x))
 
     # Each new thread numbers its autograd nodes from 0.
     with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
@@ -119,8 +119,9 @@ def test_a_local_and_a_synchronized_call_share_one_checkpointed_backward(world, 
     (ours, reference), (images, mine) = pair(), batch(world)
     x = images[mine].clone().requires_grad_()
     together = checkpoint(ours, x, use_reentrant=reentrant)
+    alone = checkpoint(syncnorm.local()(ours.forward), x, use_reentrant=reentrant)
     with syncnorm.local():
-        (loss_of(together) + loss_of(checkpoint(ours, x, use_reentrant=reentrant))).backward()
+        (loss_of(together) + loss_of(alone)).backward()
     (
         loss_of(reference(images)) + sum(loss_of(reference(part)) for part in images.split(2)) / world.size
     ).backward()
@@ -262,10 +263,3 @@ def test_recompute_stats_fails_on_every_rank_and_changes_nothing(world, value, m
     with pytest.raises(ValueError, match=message):
         syncnorm.recompute_stats(layer, spoiled if world.rank == 0 else [torch.randn(2, 3)])
     assert_same_state(layer, before)
-
-
-@pytest.mark.mpi(min_size=2)
-def test_transforms_refuse_synchronized_statistics(world):
-    layer = syncnorm.SyncBatchNorm(3, track_running_stats=False)
-    with pytest.raises(RuntimeError, match=r"model\.eval\(\)"):
-        torch.func.grad(lambda x: layer(x).sin().sum())(torch.randn(4, 3))

@@ -1,11 +1,9 @@
-"""Activation checkpointing of a kind that syncnorm cannot trace."""
+"""Activation checkpointing as another library might write it."""
 
 import torch
 
 
 class WithoutContext(torch.autograd.Function):
-    """Its forward has no `ctx` to leave a note on."""
-
     @staticmethod
     def forward(function, x):
         return function(x)

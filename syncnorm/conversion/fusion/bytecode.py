@@ -6,7 +6,6 @@ import inspect
 from types import CodeType
 from typing import NamedTuple
 
-from syncnorm.conversion.counterparts import code_objects
 from syncnorm.conversion.fusion.guards import Untraceable
 
 _UNSEEN = {
@@ -21,6 +20,11 @@ _UNSEEN = {
 _DEFERRED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK")
 _IDENTITY = "tests a computed value with `is`"
+
+
+def code_objects(code: CodeType) -> list[CodeType]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [code, *(part for constant in inner for part in code_objects(constant))]
 
 
 class NoneTests(NamedTuple):

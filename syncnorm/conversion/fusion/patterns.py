@@ -45,7 +45,7 @@ class _NoMatch(Exception):
 
 def activated(layer: SyncBatchNorm, x: Tensor, slope: float) -> Tensor:
     if type(x) is Tensor and x.dtype is not torch.int8:
-        return layer._normalize(x, None, None, slope)
+        return layer._normalize(x, None, None, "leaky_relu" if slope else "relu", slope)
     return _activate(NORMALIZE(layer, x), slope)
 
 
@@ -62,7 +62,7 @@ def added_and_activated(
         and other.layout is torch.strided
         and (not other_first or other.stride() == x.stride())  # a sum is laid out like its first term
     ):
-        return layer._normalize(x, other, None, slope)
+        return layer._normalize(x, other, None, "leaky_relu" if slope else "relu", slope)
     y = NORMALIZE(layer, x)
     first, second = (other, y) if other_first else (y, other)
     return _activate(operator.iadd(first, second) if in_place else first + second, slope)
@@ -109,7 +109,9 @@ def _fuse(tracer: Tracer, norm: fx.Node) -> str:
     if len(norm.args) != 2 or norm.kwargs:
         raise _NoMatch("it is called with a keyword, a residual or a mask")
     layer = norm.meta["submodule"]
-    if not tracer.guards.require(f"{layer.source}.activation is None", layer.module.activation is None):
+    if not tracer.guards.require(
+        f"{layer.source}._activation[0] is None", layer.module._activation[0] is None
+    ):
         raise _NoMatch("it has an activation of its own")
     user = _only_user(norm)
     add = user if _function(user) in _ADDS and len(user.args) == 2 and not user.kwargs else None

@@ -1,24 +1,22 @@
 """Folds a call's window and layout into a box, and runs a kernel on it."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from syncnorm import kernels
-from syncnorm.kernels import Reader
+from syncnorm.inputs import describe
 from syncnorm.kernels.lrn import CALL, Axis, Box, Kernel
 from syncnorm.layout import Layout
 from syncnorm.lrn.checks import Settings, check_input
 
 
-@dataclass(frozen=True, slots=True)
-class _Plan:
+class _Plan(NamedTuple):
     layout: Layout
     kernel: Kernel | None  # None for an empty input
-    record: Reader
-    irregular: bool  # a tensor must be copied before the kernel can read it
-    types: tuple[type, type]  # kept alive, since the plan's key holds their addresses
+    constants: tuple[float, float, float]
+    needs_copies: bool
 
 
 def _box(x: Tensor, layout: Layout, settings: Settings) -> Box:
@@ -41,19 +39,23 @@ def _plan(x: Tensor, dy: Tensor | None, settings: Settings) -> _Plan:
     kernel = (
         backend.Kernel(x.dtype, _box(x, layout, settings), x.device, dy is not None) if x.numel() else None
     )
-    record = CALL.blank(k=settings.k, scale=settings.scale(x), beta=settings.beta)
-    regular = kernel is None or all(layout.fits(one, kernel.alignment) for one in (x, dy) if one is not None)
-    return _Plan(layout, kernel, kernels.dlpack().fill_in(record), not regular, (type(x), type(dy)))
+    fits = kernel is None or all(layout.fits(one, kernel.alignment) for one in (x, dy) if one is not None)
+    return _Plan(layout, kernel, (settings.k, settings.scale(x), settings.beta), not fits)
 
 
 def run(x: Tensor, dy: Tensor | None, settings: Settings) -> Tensor:
     """y, or dx if there is a `dy`. Either has the strides of `torch.empty_like(x)`."""
-    key = kernels.dlpack().describe(x, dy), settings
-    plan = kernels.plans.get(key) or kernels.remember(key, _plan(x, dy, settings))
-    result, kernel = torch.empty_like(x), plan.kernel
+    description, addresses = describe((x, dy))
+    if description is None:
+        raise TypeError("local response norm needs an ordinary dense tensor, not a sparse or nested one")
+    key = description, settings
+    layout, kernel, constants, needs_copies = kernels.plans.get(key) or kernels.remember(
+        key, _plan(x, dy, settings)
+    )
+    result = torch.empty_strided(layout.shape, layout.strides, dtype=x.dtype, device=x.device)
     if kernel is not None:
-        if plan.irregular:
-            x = plan.layout.conform(x, kernel.alignment)
-            dy = None if dy is None else plan.layout.conform(dy, kernel.alignment)
-        kernel(plan.record(x, dy, result))
+        if needs_copies:
+            copies = tuple(None if one is None else layout.conform(one, kernel.alignment) for one in (x, dy))
+            addresses = describe(copies)[1]
+        kernel(CALL.pack(*addresses, result.data_ptr(), *constants))
     return result

@@ -1,0 +1,29 @@
+"""The activations that a layer can apply, in torch's operators."""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn import functional as F
+
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "relu": F.relu,
+    "leaky_relu": F.leaky_relu,
+}
+
+
+def checked_activation(activation: str | None, negative_slope: float) -> tuple[str | None, float]:
+    """The name and slope that a call carries. The slope is 0 except for leaky ReLU."""
+    if activation is not None and activation not in FUNCTIONS:
+        raise ValueError(f"activation must be None or one of {list(FUNCTIONS)}, not {activation!r}")
+    if activation != "leaky_relu":
+        return activation, 0.0
+    if not -math.inf < negative_slope < math.inf:
+        raise ValueError(f"negative_slope must be finite, not {negative_slope}")
+    return activation, float(negative_slope)
+
+
+def activate(x: Tensor, activation: str | None, slope: float) -> Tensor:
+    if activation is None:
+        return x
+    return F.leaky_relu(x, slope) if activation == "leaky_relu" else FUNCTIONS[activation](x)

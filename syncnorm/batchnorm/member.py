@@ -1,0 +1,97 @@
+"""A layer as a member of the job: its group, its path in the model, and its exchanges."""
+
+import itertools
+import weakref
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from syncnorm import _compat, comm
+from syncnorm.batchnorm.scope import Span
+from syncnorm.migration import LOST_GROUP
+
+_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_DEEPEST = 12  # parts of a path that ranks compare
+_MOST_EXCHANGES = 256
+
+_numbers = itertools.count()
+_by_number: "weakref.WeakValueDictionary[int, Member]" = weakref.WeakValueDictionary()
+
+
+class Exchanges:
+    """One layer's exchanges in one group. Ranks compare `name`, and errors show `label`."""
+
+    def __init__(self, group: comm.Group, name: str, label: str) -> None:
+        self._group, self._name, self._label = group, name, label
+        self.made: dict[tuple[str, int], comm.Exchange] = {}
+
+    def get(self, phase: str, width: int) -> comm.Exchange:
+        if (phase, width) not in self.made:
+            if len(self.made) >= _MOST_EXCHANGES:  # every rank gets here in the same call
+                self.made.clear()
+            self.made[phase, width] = self._group.exchange(self._name, phase, width, self._label)
+        return self.made[phase, width]
+
+
+class Member:
+    def __init__(self, process_group: Any, path: str = "", kind: str = "an unnamed layer") -> None:
+        self.lost = isinstance(process_group, str) and process_group == LOST_GROUP
+        if not self.lost:
+            comm.check_group(process_group)
+        self.process_group, self.path, self._kind = process_group, path, kind
+        self.number = next(_numbers)
+        # A tensor, so that one compiled graph serves every instance of a block.
+        with torch.inference_mode(False), _compat.without_dispatch_modes():
+            self.key = torch.tensor(self.number, device="cpu")
+        # While `recompute_stats` runs, each call's saved state goes here and no buffer is updated.
+        self.collected: list[Tensor] | None = None
+        self.idle = False  # this rank has run out of batches, and adds nothing to the statistics
+        self.local_spans: list[Span] = []
+        self.met: dict[comm.Group, Exchanges] = {}
+        _by_number[self.number] = self
+
+    @staticmethod
+    def numbered(number: int) -> "Member":
+        return _by_number[number]
+
+    def label(self) -> str:
+        return f"layer {self.path!r}" if self.path else self._kind
+
+    def note_path(self, prefix: str) -> None:
+        """Takes the layer's path in a model, if that says more of the path that it already has."""
+        path = ".".join([part for part in prefix.split(".") if part not in _WRAPPERS])
+        if not self.met and (not self.path or path.endswith(f".{self.path}")):
+            self.path = path
+
+    def meet(self, group: comm.Group, device: torch.device) -> Exchanges:
+        """The layer's first exchange in a group, which compares the ranks' paths.
+
+        After it, the order of first use tells layers apart. If the paths differ, ranks go on under their
+        own, so that the next exchange fails and names them.
+        """
+        label = self.label()
+        parts = self.path.split(".") if self.path else []
+        # One rank may know more of a path than another, so each ending is compared among those that have it.
+        endings = [".".join(parts[-depth:]) for depth in range(1, min(len(parts), _DEEPEST) + 1)]
+        hashes = [zlib.crc32(ending.encode(errors="replace")) % 2**18 for ending in endings]
+        terms = [[1, value, value**2] for value in hashes] + [[0, 0, 0]] * (_DEEPEST - len(hashes))
+        mine = torch.tensor(terms, dtype=torch.float64, device="cpu")
+        exchange = group.exchange(self._kind, "first forward", mine.numel(), label)
+        totals = exchange.sum(mine.to(device)).cpu()[: len(hashes)]
+        agreed = torch.equal(totals, totals[:, :1] * mine[: len(hashes)])
+        self.met[group] = Exchanges(group, self._kind if agreed else label, label)
+        return self.met[group]
+
+
+_functional_members: dict[Any, Member] = {}
+
+
+def functional_member(process_group: Any) -> Member:
+    """The member that all calls of `functional.batch_norm` on this group share."""
+    # Communicators are not hashable. The member keeps its own alive, so the id stays unique.
+    key = (process_group,) if type(process_group) in (str, int) else id(process_group)
+    if key not in _functional_members:
+        _functional_members[key] = Member(process_group, kind="functional.batch_norm")
+    return _functional_members[key]

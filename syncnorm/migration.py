@@ -1,0 +1,47 @@
+"""Opens models that release 0.1 pickled. They name inner modules that have since moved."""
+
+import sys
+from functools import partial
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+# Replaces a communicator in a pickle, so that a subgroup never becomes the whole job.
+LOST_GROUP = "a group that was lost in pickling"
+
+_MOVED = {
+    "syncnorm.batchnorm.counterparts": {"blank_layer": "syncnorm:unpickle_layer"},
+    "syncnorm.batchnorm.fusion": {
+        "FusedForward": "syncnorm.conversion.fusion:FusedForward",
+        "_replica": "syncnorm.conversion.fusion:_replica",
+    },
+    "syncnorm.batchnorm.site": {"Site": f"{__name__}:_site", "LostGroup": f"{__name__}:_LostGroup"},
+}
+
+
+def restore_old_modules() -> None:
+    """Unpickling imports a module's package first, so that package can call this just in time."""
+    for name, names in _MOVED.items():
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name])["__getattr__"] = partial(_find, names)
+
+
+def _find(names: dict[str, str], name: str) -> Any:
+    if name not in names:
+        raise AttributeError(name)
+    return resolve_name(names[name])
+
+
+class _LostGroup:
+    pass
+
+
+def _site(process_group: Any, origin: str, path: str | None) -> dict[str, Any]:
+    lost = isinstance(process_group, _LostGroup)
+    return {"process_group": LOST_GROUP if lost else process_group, "path": path or ""}
+
+
+def take_layer_state(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Removes syncnorm's part from an old layer's attributes, and returns it in today's form."""
+    extras = "activation", "negative_slope", "use_global_stats", "unbiased_running_var"
+    return attributes.pop("_site") | {name: attributes.pop(name) for name in extras}
