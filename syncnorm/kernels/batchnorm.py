@@ -1,6 +1,6 @@
 """What a backend provides for batch normalization.
 
-Activations are dense and folded to (outer, C, inner); channels-last is inner = 1. All activations of
+Tensors are dense and folded to (outer, C, inner); channels-last is inner = 1. All those of
 one call share a dtype and a layout, and none is empty. `real` below is float64 for float64 input and
 float32 otherwise. Everything per channel is worked out in float64.
 
@@ -27,7 +27,11 @@ A negative variance is raised to 0, and one that overflowed is NaN.
 
 Saved state, 4C + 1 doubles: C each of mean, invstd = 1/√(variance + eps), gain = γ·invstd and
 offset = β − (mean − real(mean))·gain; then N. Both directions compute the result before the activation
-as s = fma(x − real(mean), real(gain), real(offset)), so that they agree on its sign.
+as s = fma(x − real(mean), real(gain), real(offset)) + residual, so that they agree on it to the bit.
+
+Activations are torch's, at their kinks and for NaN and inf too. A gate is closed where s ≤ 0, and for
+relu6 also where s ≥ 6; there dy is multiplied by `slope`, or is exactly 0 if that is 0. The records'
+`slope` is 0 for all but leaky_relu, and never for that.
 
 Backward sums, 2C doubles: Σg and Σg·(x − mean), where g is dy after the activation and the mask.
 """
@@ -50,12 +54,16 @@ FORWARD = Record(
 )
 BACKWARD = Record(
     "Backward",
-    "scratch local total mask gates saved x dy dx dresidual dweight dbias outer channels inner",
+    "scratch local total mask gates saved x dy dx dresidual dweight dbias residual outer channels inner",
     "slope",
 )
 
 # A `momentum` that asks for the cumulative average, 1/(batches + 1).
 CUMULATIVE = math.inf
+
+# The activations with two slopes, which a bit tells apart, and the others.
+GATED = ("relu", "leaky_relu", "relu6")
+CURVED = ("silu", "gelu", "gelu_tanh", "hardswish", "mish")
 
 
 @dataclass(frozen=True)
@@ -65,18 +73,21 @@ class Variant:
     dtype: torch.dtype  # int8 reaches `normalize` alone, with supplied statistics
     parameter_dtype: torch.dtype  # of weight, bias and their gradients
     buffer_dtype: torch.dtype  # of running_mean and running_var
-    # A result s ≤ 0 becomes slope·s, or exactly 0 where slope is 0; its dy is treated alike.
-    activated: bool
-    leaky: bool  # slope is not 0
+    activation: str | None  # one of GATED or CURVED
     residual: bool
     masked: bool
 
     @property
     def gate(self) -> Literal["none", "recomputed", "stored"]:
-        """How backward learns where s ≤ 0: from x, or from the bits in `gates`."""
-        if not self.activated:
+        """How backward learns the activation's slope: from s worked out again, or from `gates`."""
+        if self.activation is None:
             return "none"
-        return "stored" if self.residual else "recomputed"
+        return "stored" if self.residual and self.activation in GATED else "recomputed"
+
+    @property
+    def rereads_residual(self) -> bool:
+        """Whether backward needs the residual that forward added."""
+        return self.residual and self.activation in CURVED
 
 
 class Kernels(Protocol):

@@ -23,8 +23,9 @@ class Kernels:
     def __init__(self, variant: Variant, outer: int, channels: int, inner: int, device: torch.device) -> None:
         self._variant, self._shape = variant, (outer, channels, inner)
         self._stored, self._parameter = STORAGE[variant.dtype], STORAGE[variant.parameter_dtype]
-        # Backward needs to know of a residual only to find the activation's gates.
-        self._backward_fusion = variant.activated, variant.leaky, variant.gate == "stored", variant.masked
+        # Backward needs to know of a residual only to find the activation's slope.
+        residual = variant.residual and variant.activation is not None
+        self._backward_fusion = variant.activation, residual, variant.masked
         # Each thread keeps sums for every channel, so it should see each channel several times.
         elements_per_thread = max(ELEMENTS_PER_THREAD, 16 * channels)
         self._threads = max(1, min(_MOST_THREADS, outer * channels * inner // elements_per_thread))
@@ -44,9 +45,7 @@ class Kernels:
     def normalize(self) -> Kernel:
         variant = self._variant
         dtypes = self._parameter, STORAGE[variant.buffer_dtype]
-        return self._kernel(
-            build.normalize, *dtypes, variant.activated, variant.leaky, variant.residual, variant.masked
-        )
+        return self._kernel(build.normalize, *dtypes, variant.activation, variant.residual, variant.masked)
 
     @cached_property
     def sum_gradient(self) -> Kernel:

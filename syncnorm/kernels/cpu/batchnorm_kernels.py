@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from syncnorm.kernels.batchnorm import BACKWARD, CUMULATIVE, FORWARD
+from syncnorm.kernels.batchnorm import BACKWARD, CUMULATIVE, CURVED, FORWARD, GATED
 from syncnorm.kernels.cpu import batchnorm_steps as steps
+from syncnorm.kernels.cpu import curves
 from syncnorm.kernels.cpu.batchnorm_steps import GAIN, MEAN, MEAN_GRADIENT, OFFSET, PROJECTION, Fusion
 from syncnorm.kernels.cpu.batchnorm_walks import (
     Table,
@@ -50,6 +51,17 @@ def _real(stored: type) -> type:
 
 def _streaming_elements(stored: type, tensors: int) -> int:
     return STREAMING_BYTES // (tensors * np.dtype(stored).itemsize)
+
+
+def _fusion(activation: str | None, residual: bool, masked: bool) -> tuple[tuple[bool, ...], Any]:
+    """The constant fields of a `Fusion`."""
+    kind = activation in GATED, activation == "leaky_relu", activation == "relu6", activation in CURVED
+    return (*kind, residual, masked), curves.BY_NAME.get(activation or "", curves.straight)
+
+
+def _recomputes(activation: str | None, residual: bool) -> bool:
+    """Whether backward works out s again."""
+    return activation in CURVED or (activation in GATED and not residual)
 
 
 @helper
@@ -99,12 +111,11 @@ def sum_input(stored: type, masked: bool) -> Body:
             _choose_shifts(call, table, x, origin, count > _FARTHEST_SHIFT and not masked)
         if thread_index() == 0:
             flags[0] = flags[1] = flags[2] = 0
-        fusion = Fusion(False, False, False, masked, 0.0, call.mask + 8 * BITS, 0)
         n, per_element, threads = float(count), 1 / max(count, 1), thread_count()
         # Runs are added in `real`, which is accurate only about a shift near the mean. The first round
         # tells if a shift was too far off, and gives the mean for a second.
         for attempt in range(2):
-            reduce(steps.add_input, (fusion, x), call, table, real)
+            reduce(steps.add_input, (masked, call.mask + 8 * BITS, x), call, table, real)
             far = cancelling = 0
             for channel in own_channels(call.channels):
                 lanes = first(call.channels - channel) if count else 0
@@ -143,9 +154,10 @@ def _statistics(call: Any, count: float, channel: int) -> tuple[Vec, Vec]:
 
 
 def normalize(
-    stored: type, parameter: type, buffer: type, activated: bool, leaky: bool, residual: bool, masked: bool
+    stored: type, parameter: type, buffer: type, activation: str | None, residual: bool, masked: bool
 ) -> Body:
     real, streaming_elements = _real(stored), _streaming_elements(stored, 2 + residual)
+    flags, curve = _fusion(activation, residual, masked)
 
     def kernel(record: Any) -> None:
         call = unpack(record, _FORWARD)
@@ -185,10 +197,11 @@ def normalize(
                 _put(call.saved, call, 1, channel, invstd)
                 _put(call.saved, call, 2, channel, gain)
                 _put(call.saved, call, 3, channel, offset)
-        fusion = Fusion(activated, leaky, residual, masked, call.slope, call.mask + 8 * BITS, call.gates)
+        added = pointer(call.residual, stored)
+        fusion = Fusion(*flags, curve, call.slope, call.mask + 8 * BITS, call.gates, added)
         streaming = call.outer * call.channels * call.inner >= streaming_elements
-        x, added, y = pointer(call.x, stored), pointer(call.residual, stored), pointer(call.y, stored)
-        sweep(steps.write_output, (fusion, x, added, y, streaming), call, table, real)
+        x, y = pointer(call.x, stored), pointer(call.y, stored)
+        sweep(steps.write_output, (fusion, x, y, streaming), call, table, real)
         if thread_index() == 0:
             if call.saved:
                 pointer(call.saved, np.float64)[4 * call.channels] = count
@@ -207,17 +220,17 @@ def _restore(call: Any, table: Any, channel: int, with_offset: bool) -> None:
         fill(table, OFFSET, channel, remaining, _get(call.saved, call, 3, channel))
 
 
-def sum_gradient(
-    stored: type, parameter: type, activated: bool, leaky: bool, residual: bool, masked: bool
-) -> Body:
-    real = _real(stored)
+def sum_gradient(stored: type, parameter: type, activation: str | None, residual: bool, masked: bool) -> Body:
+    real, recomputes = _real(stored), _recomputes(activation, residual)
+    flags, curve = _fusion(activation, residual, masked)
 
     def kernel(record: Any) -> None:
         call = unpack(record, _BACKWARD)
         table = open_table(call, 1, real)
         for channel in own_channels(call.channels):
-            _restore(call, table, channel, activated and not residual)
-        fusion = Fusion(activated, leaky, residual, masked, call.slope, call.mask + 8 * BITS, call.gates)
+            _restore(call, table, channel, recomputes)
+        added = pointer(call.residual, stored)
+        fusion = Fusion(*flags, curve, call.slope, call.mask + 8 * BITS, call.gates, added)
         state = fusion, pointer(call.x, stored), pointer(call.dy, stored)
         reduce(steps.add_gradient, state, call, table, real)
         threads = thread_count()
@@ -237,15 +250,17 @@ def sum_gradient(
     return kernel
 
 
-def propagate(stored: type, activated: bool, leaky: bool, residual: bool, masked: bool) -> Body:
+def propagate(stored: type, activation: str | None, residual: bool, masked: bool) -> Body:
     real, streaming_elements = _real(stored), _streaming_elements(stored, 3 + residual)
+    flags, curve = _fusion(activation, residual, masked)
+    recomputes, changes_dy = _recomputes(activation, residual), activation is not None or masked
 
     def kernel(record: Any) -> None:
         call = unpack(record, _BACKWARD)
         table = sweep_table(call, real)
         per_element = 1 / max(pointer(call.saved, np.float64)[4 * call.channels], 1.0)
         for channel in own_channels(call.channels):
-            _restore(call, table, channel, activated and not residual)
+            _restore(call, table, channel, recomputes)
             if call.total:
                 mean, invstd = _get(call.saved, call, 0, channel), _get(call.saved, call, 1, channel)
                 projection = _get(call.total, call, 1, channel) * -per_element * invstd * invstd
@@ -255,15 +270,16 @@ def propagate(stored: type, activated: bool, leaky: bool, residual: bool, masked
                 gain = _get(call.saved, call, 2, channel)
                 fill(table, PROJECTION, channel, call.channels - channel, projection * gain)
                 fill(table, MEAN_GRADIENT, channel, call.channels - channel, (0.0 - average) * gain)
+        added = pointer(call.residual, stored)
         state = (
-            Fusion(activated, leaky, residual, masked, call.slope, call.mask + 8 * BITS, call.gates),
+            Fusion(*flags, curve, call.slope, call.mask + 8 * BITS, call.gates, added),
             # With fixed statistics x may not matter, and reading dy twice costs no memory traffic.
-            pointer(call.x if call.total or (activated and not residual) else call.dy, stored),
+            pointer(call.x if call.total or recomputes else call.dy, stored),
             pointer(call.dy, stored),
             pointer(call.dx, stored),
             pointer(call.dresidual, stored),
             call.dx != 0,
-            (activated or masked) and call.dresidual != 0,
+            changes_dy and call.dresidual != 0,
             call.total == 0,
             call.outer * call.channels * call.inner >= streaming_elements,
         )

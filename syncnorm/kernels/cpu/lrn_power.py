@@ -7,13 +7,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
-from numpy.polynomial import Chebyshev, Polynomial
 
-from syncnorm.kernels.cpu.simd import as_vector, call_llvm, mangle
+from syncnorm.kernels.cpu.simd import as_vector
+from syncnorm.kernels.cpu.simd_math import Emitter, shortened
 
 
 def _binomial(exponent: float, terms: int) -> list[float]:
@@ -21,36 +20,14 @@ def _binomial(exponent: float, terms: int) -> list[float]:
     return [math.prod((j - exponent) / (j + 1) for j in range(i)) for i in range(terms)]
 
 
-def _shortened(series: list[float], terms: int, low: float, high: float) -> list[float]:
-    """The same function on [low, high] in fewer terms, with the error spread evenly and none at 0."""
-    rest = Polynomial(series[1:]).convert(kind=Chebyshev, domain=(low, high)).truncate(terms - 1)
-    return [series[0], *rest.convert(kind=Polynomial).coef.astype(float)]
-
-
-# log₂ m = u·Σ c·u²ⁱ with u = (m − 1)/(m + 1), and 2^r = Σ c·rⁱ. Each table is by width.
+# log₂ m = u·Σ c·u²ⁱ with u = (m − 1)/(m + 1). Each table is by width.
 _LOG2_SERIES = [2 / math.log(2) / (2 * i + 1) for i in range(11)]
-_EXP2_SERIES = [math.log(2) ** i / math.factorial(i) for i in range(14)]
-_LOG2 = {32: _shortened(_LOG2_SERIES, 4, 0, 0.03), 64: _LOG2_SERIES}
-_EXP2 = {32: _shortened(_EXP2_SERIES, 7, -0.5, 0.5), 64: _EXP2_SERIES}
-_THREE_QUARTERS = {32: _shortened(_binomial(-0.75, 12), 7, -0.122, 0.126), 64: _binomial(-0.75, 4)}
+_LOG2 = {32: shortened(_LOG2_SERIES, 4, 0, 0.03), 64: _LOG2_SERIES}
+_THREE_QUARTERS = {32: shortened(_binomial(-0.75, 12), 7, -0.122, 0.126), 64: _binomial(-0.75, 4)}
 
 
-class _Emitter:
+class _Emitter(Emitter):
     """The steps of a power. Each is taken on all of a block's vectors before the next."""
-
-    def __init__(self, builder: ir.IRBuilder, kind: ir.VectorType, width: int) -> None:
-        self.builder, self.kind, self.width = builder, kind, width
-        self.integers = ir.VectorType(ir.IntType(width), kind.count)
-        self.format = np.finfo(f"float{width}")
-
-    def call(self, name: str, *values: ir.Value) -> ir.Value:
-        return call_llvm(self.builder, f"llvm.{name}.{mangle(self.kind)}", self.kind, *values)
-
-    def polynomial(self, coefficients: list[float], x: ir.Value) -> ir.Value:
-        total = self.kind(coefficients[-1])
-        for coefficient in reversed(coefficients[:-1]):
-            total = self.call("fma", total, x, self.kind(float(coefficient)))
-        return total
 
     def log2(self, s: ir.Value) -> tuple[ir.Value, ir.Value]:
         """A whole part, and a fraction within ±0.5."""
@@ -63,15 +40,6 @@ class _Emitter:
         series = self.polynomial(_LOG2[self.width], builder.fmul(u, u))
         return builder.sitofp(whole, self.kind), builder.fmul(u, series)
 
-    def exp2(self, whole: ir.Value, fraction: ir.Value) -> ir.Value:
-        builder, top = self.builder, self.format.maxexp
-        for symbol, limit in ("<", self.kind(float(top))), (">", self.kind(1.0 - top)):
-            whole = builder.select(builder.fcmp_ordered(symbol, whole, limit), whole, limit)
-        # Adding 2^nmant leaves the biased exponent in the low bits. The two limits become inf and 0.
-        biased = builder.fadd(whole, self.kind(2.0**self.format.nmant + top - 1))
-        bits = builder.shl(builder.bitcast(biased, self.integers), self.integers(self.format.nmant))
-        return builder.fmul(self.polynomial(_EXP2[self.width], fraction), builder.bitcast(bits, self.kind))
-
     def general(self, s: ir.Value, high: ir.Value, low: ir.Value) -> ir.Value:
         """s^(high + low), as 2^(b·log₂ s)."""
         builder, infinity, zero = self.builder, self.kind(math.inf), self.kind(0.0)
@@ -80,9 +48,11 @@ class _Emitter:
         small = self.call("fma", high, fraction, builder.fmul(low, whole))
         nearest = self.call("roundeven", self.call("fma", high, whole, small))
         rest = builder.fadd(self.call("fma", high, whole, builder.fneg(nearest)), small)
+        top = float(self.format.maxexp)
+        biased = builder.fadd(self.limit(self.limit(nearest, "<", top), ">", 1 - top), self.bias)
         at_infinity = builder.select(builder.fcmp_ordered("<", high, zero), zero, infinity)
         limit = builder.select(builder.fcmp_ordered("<", at_infinity, s), at_infinity, s)  # or NaN
-        return builder.select(builder.fcmp_ordered("<", s, infinity), self.exp2(nearest, rest), limit)
+        return builder.select(builder.fcmp_ordered("<", s, infinity), self.exp2(biased, rest), limit)
 
     def three_quarters(self, s: ir.Value) -> ir.Value:
         """s^−0.75 = q³·(1 − e)^−0.75 with e = 1 − s·q⁴, for any q. Two square roots take twice as long."""

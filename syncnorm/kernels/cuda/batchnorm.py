@@ -1,7 +1,7 @@
 """Batch normalization on a GPU: two launches per direction.
 
-The code is specialised on the dtype and the layout alone. Fusions are branches that a whole launch
-takes the same way, so a model compiles a few modules and CI can compile them all.
+The code is specialised on the dtype, the layout and any activation but ReLU and leaky ReLU. Those two and
+the other fusions are branches that a whole launch takes the same way, so a model compiles a few modules.
 """
 
 from functools import partial
@@ -9,27 +9,29 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from syncnorm.kernels.batchnorm import BACKWARD, FORWARD, Variant
+from syncnorm.kernels.batchnorm import BACKWARD, CURVED, FORWARD, Variant
 from syncnorm.kernels.cuda import geometry, runtime
 from syncnorm.kernels.record import Record
 
 OPTIONS = Record("Options", "gate parameter_dtype buffer_dtype")
 MASK = Record("Mask", "header mask count first outer channels inner")
-_GATES = {"none": 0, "recomputed": 1, "stored": 2}  # `enum Gate` in channels.cuh
+_GATES = {"none": 0, "recomputed": 1, "stored": 2}  # `enum Gate` in activation.cuh
+SPECIALISED = ("relu6", *CURVED)  # `enum Activation` there, after its first
 _MASK_HEADER = 2  # int64 words; `MaskHeader` in mask.cuh
 
 
-def source(dtype: torch.dtype, layout: geometry.Layout, *, sums: bool) -> str:
+def source(dtype: torch.dtype, layout: geometry.Layout, activation: str | None = None, *, sums: bool) -> str:
     """The code of both directions' sums, or of both directions' outputs."""
     lanes = geometry.lanes(dtype.itemsize)
     files = "reduce.cuh batchnorm_sums.cu" if sums else "batchnorm_outputs.cu"
     return runtime.source(
-        f"mask.cuh walk.cuh packets.cuh channels.cuh {files}",
+        f"mask.cuh walk.cuh packets.cuh channels.cuh activation.cuh {files}",
         FORWARD,
         BACKWARD,
         OPTIONS,
         geometry.WALK,
         ELEMENT=dtype,
+        ACTIVATION=1 + SPECIALISED.index(activation) if activation in SPECIALISED else 0,
         COLUMNS=layout.columns,
         RAGGED=layout.ragged,
         ANY_SIZE=layout.any_size,
@@ -69,7 +71,7 @@ class Kernels:
             plan = geometry.plan(self._shape, lanes, multiprocessors, sums=sums, forward=forward)
             if sums:
                 partial_sums.append(plan.grid[0] * plan.grid[1] * plan.cells)
-            code = source(dtype, plan.layout, sums=sums)
+            code = source(dtype, plan.layout, variant.activation, sums=sums)
             return runtime.launcher(code, name, device, plan.grid, plan.block, options + plan.packed)
 
         self.sum_input = launcher("sum_input", forward=True, sums=True)

@@ -59,9 +59,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
     normalize(const Launch<Forward> launch) {
     const Forward& call = launch.call;
     const Geometry& g = launch.g;
-    const Inputs inputs{call.x, call.residual, call.mask, 0};
+    const Inputs inputs{call.x, call.residual, call.mask};
     const Coefficients<Affine> affines([&](Offset cell) { return prepare_forward(launch, cell); });
-    const bool activated = launch.options.gate != NO_GATE;
+    const bool activated = CURVED || launch.options.gate != NO_GATE;
     // Without the shuffle the compiler saves a register by converting this again for every packet.
     const real slope = __shfl_sync(WHOLE_WARP, real(call.slope), 0);
 
@@ -76,16 +76,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
 #pragma unroll
                 for (int lane = 0; lane < LANES; ++lane) y[lane] += sample.other[lane];
             }
-            if (call.gates) {
+            if (!CURVED && call.gates) {
                 unsigned closed = 0;
 #pragma unroll
-                for (int lane = 0; lane < LANES; ++lane) closed |= unsigned(y[lane] <= 0) << lane;
+                for (int lane = 0; lane < LANES; ++lane) closed |= unsigned(is_closed(y[lane])) << lane;
                 store_bits(call.gates, sample, closed);
             }
             if (activated) {
 #pragma unroll
-                for (int lane = 0; lane < LANES; ++lane)
-                    if (y[lane] <= 0) y[lane] = leak(y[lane], slope);
+                for (int lane = 0; lane < LANES; ++lane) activate(y[lane], slope);
             }
             if (call.mask) clear_masked(y, sample.keep);
             store(g, call.y, sample, y);
@@ -111,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
     const Geometry& g = launch.g;
     const int gate = launch.options.gate;
     const bool needs_x = (call.total && call.dx) || gate == RECOMPUTED;
-    const Inputs inputs{call.x, call.dy, call.mask, call.gates, !needs_x};
+    const Inputs inputs = backward_inputs(call, !needs_x);
     const Coefficients<Correction> corrections(
         [&](Offset cell) { return prepare_backward(call, channel_of(g, cell)); });
     const real slope = call.slope;

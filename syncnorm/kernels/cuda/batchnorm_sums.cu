@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
     const int thread = thread_in_block();
     if (thread < cells_in_block()) origins[thread] = origin(channel_of(g, first_cell() + thread));
 
-    reduce(g, Inputs{call.x, 0, call.mask, 0}, partial_sums(call), tickets(call), InputRun{origins},
+    reduce(g, Inputs{call.x, 0, call.mask}, partial_sums(call), tickets(call), InputRun{origins},
            [&](i64 channel, double2 sums) {
                write_forward_sums(call, channel, kept.count, call.centre ? 0 : origin(channel), sums);
                // `normalize` cannot read the counter itself: one of its blocks changes it.
@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
 #pragma unroll
     for (int strand = 0; strand < STRANDS; ++strand) empty.affine[strand] = affines[cell_of(strand)];
 
-    const Inputs inputs{call.x, call.dy, call.mask, call.gates};
+    const Inputs inputs = backward_inputs(call, false);
     reduce(g, inputs, partial_sums(call), tickets(call), empty, [&](i64 channel, double2 sums) {
         const Saved saved = Saved::read(call, channel);
         const double moment = sums.y - lost_from(saved.mean) * sums.x;

@@ -1,5 +1,5 @@
-// The arithmetic that is done once per channel, in float64, and the activation. The formulas and the
-// layout of the sums and the saved state are in kernels/batchnorm.py.
+// The arithmetic that is done once per channel, in float64. The formulas and the layout of the sums and
+// the saved state are in kernels/batchnorm.py.
 
 // A kernel's one argument.
 template <class Call> struct Launch {
@@ -7,8 +7,6 @@ template <class Call> struct Launch {
     Options options;
     Geometry g;
 };
-
-enum Gate { NO_GATE, RECOMPUTED, STORED };
 
 // Keeps the top 26 significant bits.
 __device__ inline double cut(double value) {
@@ -69,7 +67,7 @@ __device__ inline void update_running(const Forward& call, i64 dtype, i64 channe
 // What rounding the mean to `real` takes from it.
 __device__ inline double lost_from(double mean) { return mean - real(mean); }
 
-// The result before the activation. Both directions use this one expression, so they agree on its sign.
+// The result before the activation. Both directions use this one expression, so they agree on it.
 struct Affine {
     real mean, gain, offset;
 
@@ -93,20 +91,3 @@ struct Saved {
 
     __device__ Affine affine() const { return {real(mean), real(gain), real(offset)}; }
 };
-
-// What passes a closed gate. A slope of 0 gives exactly 0, even of an infinity.
-__device__ __forceinline__ real leak(real value, real slope) { return slope == 0 ? 0 : slope * value; }
-
-// Turns dy, in `other`, into the gradient before the activation. `affine(lane)` is that lane's Affine.
-template <class AffineOf>
-__device__ __forceinline__ void gate_gradient(Sample& sample, int gate, real slope, AffineOf affine) {
-    if (gate == RECOMPUTED) {
-#pragma unroll
-        for (int lane = 0; lane < LANES; ++lane)
-            if (affine(lane)(sample.x[lane]) <= 0) sample.other[lane] = leak(sample.other[lane], slope);
-    } else if (gate == STORED) {
-#pragma unroll
-        for (int lane = 0; lane < LANES; ++lane)
-            if (sample.closed >> lane & 1) sample.other[lane] = leak(sample.other[lane], slope);
-    }
-}

@@ -2,7 +2,7 @@
 
 // One packet of everything that a kernel reads. Bit l of each word is about lane l.
 struct Sample : Place {
-    real x[LANES], other[LANES];
+    real x[LANES], other[LANES], residual[LANES];
     unsigned keep;    // the `lanes` that the mask lets through
     unsigned closed;  // the stored gates
 };
@@ -51,9 +51,9 @@ __device__ __forceinline__ void load_bits(i64 bits, const Place* places, unsigne
         if (places[i].lanes) to[i] = pointer<unsigned char>(bits)[places[i].at / CHUNK];
 }
 
-// The addresses that a kernel reads, each of which may be 0.
+// The addresses that a kernel reads, each of which may be 0. `other` is dy, or in forward the residual.
 struct Inputs {
-    i64 x, other, mask, gates;
+    i64 x, other, mask, gates, residual;
     bool skips_x = false;
 
     // Asks for the next DEPTH packets, and only then hands each to `use`. Every thread of the block
@@ -61,22 +61,26 @@ struct Inputs {
     template <Pass pass, class Use>
     __device__ __forceinline__ void round(const Geometry& g, Walk<pass>& walk, Use use) const {
         Place places[DEPTH];
-        Pack xs[DEPTH] = {}, others[DEPTH] = {};
+        Pack xs[DEPTH] = {}, others[DEPTH] = {}, residuals[DEPTH] = {};
         unsigned masks[DEPTH] = {}, closed[DEPTH] = {};
 #pragma unroll
         for (int i = 0; i < DEPTH; ++i) places[i] = walk.next(g);
         // Each behind a branch: the compiler would otherwise start on one load before issuing the next.
         if (x && !skips_x) load_packets(g, x, places, xs);
         if (other) load_packets(g, other, places, others);
+        if (residual) load_packets(g, residual, places, residuals);
         if (mask) load_bits(mask + sizeof(MaskHeader), places, masks);
         if (gates) load_bits(gates, places, closed);
 #pragma unroll
         for (int i = 0; i < DEPTH; ++i) {
             Sample sample{places[i]};
-            if (sample.lanes && Tail::is_at(g, sample))
+            if (sample.lanes && Tail::is_at(g, sample)) {
                 xs[i] = Tail::load(g, x), others[i] = Tail::load(g, other);
+                residuals[i] = Tail::load(g, residual);
+            }
             xs[i].unpack(sample.x);
             others[i].unpack(sample.other);
+            residuals[i].unpack(sample.residual);
             const int shift = LANES < CHUNK ? sample.at % CHUNK : 0;
             sample.keep = mask ? sample.lanes & masks[i] >> shift : sample.lanes;
             sample.closed = closed[i] >> shift;

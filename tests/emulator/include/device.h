@@ -97,7 +97,7 @@ ATOMIC(Min, min(old, value)) ATOMIC(Max, max(old, value)) ATOMIC(Inc, old >= val
     inline float name(float a, float b) { return name##f(a, b); } \
     inline double name(double a, double b) { return __builtin_##name(a, b); }
 UNARY(sqrt) UNARY(fabs) UNARY(exp) UNARY(exp2) UNARY(log) UNARY(log2) UNARY(log1p) UNARY(rint) UNARY(floor)
-BINARY(pow) BINARY(fmin) BINARY(fmax) BINARY(copysign)
+UNARY(erf) BINARY(pow) BINARY(fmin) BINARY(fmax) BINARY(copysign)
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
