@@ -32,6 +32,8 @@ COMMON_VARIANTS = (VARIANTS[0], VARIANTS[-1])
 
 # How often each feature must read or write a tensor of the input's size. A copy is two such passes.
 PASSES = {"plain": 8, "relu": 8, "residual": 10, "masked": 8, "frozen": 5, "eval": 2, "int8": 2, "lrn": 5}
+CURVES = ("silu", "hardswish")
+PASSES |= dict.fromkeys(CURVES, 8)
 
 Shape = tuple[int, ...]
 
@@ -51,6 +53,18 @@ NETWORKS: dict[str, list[Shape]] = {
     "MLP head": [(2048,)],
     "R3D-18": [(128, 8, 28, 28), (512, 2, 7, 7)],
     "3D U-Net": [(256, 12, 12, 12)],
+}  # fmt: skip
+# The inputs of the batch norms that SiLU follows, for images of 224² and 640².
+CURVE_INPUTS: dict[str, list[Shape]] = {
+    "EfficientNet-B0": [
+        (32, 112, 112), (96, 112, 112), (96, 56, 56), (144, 56, 56), (144, 28, 28), (240, 28, 28),
+        (240, 14, 14), (480, 14, 14), (672, 14, 14), (672, 7, 7), (1152, 7, 7), (1280, 7, 7),
+    ],
+    "YOLO11n": [
+        (16, 320, 320), (8, 160, 160), (16, 160, 160), (32, 160, 160), (64, 160, 160), (16, 80, 80),
+        (32, 80, 80), (64, 80, 80), (80, 80, 80), (128, 80, 80), (32, 40, 40), (64, 40, 40), (80, 40, 40),
+        (128, 40, 40), (64, 20, 20), (80, 20, 20), (128, 20, 20), (256, 20, 20),
+    ],
 }  # fmt: skip
 LRN_INPUTS = {"AlexNet": [(96, 55, 55), (256, 27, 27)], "GoogLeNet": [(64, 57, 57), (192, 57, 57)]}
 USUAL = (256, 56, 56)  # timed at a usual size and at ten times that
@@ -115,6 +129,13 @@ def _layers(scope: Scope) -> Iterator[Case]:
             if math.prod(shape[1:]) == 1 and scope.full and layout != LAYOUTS[0]:
                 continue  # with one position a sample, the layouts are the same
             yield Case(feature, (batch, *shape), dtype, layout, features[feature], network)
+
+
+def _activations(scope: Scope) -> Iterator[Case]:
+    batches = (2, 8) if scope.full else (2,)
+    for network, shapes in CURVE_INPUTS.items():
+        for shape, batch, (dtype, layout), feature in product(shapes, batches, scope.variants, CURVES):
+            yield Case(feature, (batch, *shape), dtype, layout, network=network)
 
 
 def _sizes(scope: Scope) -> Iterator[Case]:
@@ -204,6 +225,7 @@ class Suite:
 # In running order. Those that wait for torch.compile come last, where a time limit cuts.
 SUITES = {
     "layers": Suite(_layers, 0.03, quick=True, memory=False),
+    "activations": Suite(_activations, 0.03, memory=False),
     "sizes": Suite(_sizes, 0.1, quick=True),
     "lrn": Suite(_lrn, 0.1, quick=True),
     "step": Suite(_step, 30, quick=True),

@@ -21,7 +21,7 @@ Forward = Callable[[Tensor], Tensor]
 
 _CHECKED_CHANNELS = 8
 _SUPPLIED = ("eval", "frozen", "int8")
-_ACTIVATED = ("relu", "residual")
+_ACTIVATIONS = {"relu": "relu", "residual": "relu"} | {curve: curve for curve in cases.CURVES}
 _TORCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 _SYNCHRONIZED_PEERS: dict[str, Any] = {
     cases.TORCH_SYNC: peers.TorchSyncBatchNorm,
@@ -114,7 +114,7 @@ def _layer(case: Case, name: str) -> Any:
     channels = case.shape[1]
     layer: Any
     if name.startswith(cases.OURS):
-        layer = syncnorm.SyncBatchNorm(channels, activation="relu" if case.feature in _ACTIVATED else None)
+        layer = syncnorm.SyncBatchNorm(channels, activation=_ACTIVATIONS.get(case.feature))
     else:
         local = _TORCH_NORMS[2 if case.feature == "masked" else len(case.shape)]
         layer = _SYNCHRONIZED_PEERS.get(name, local)(channels)
@@ -142,6 +142,9 @@ def _peer_forward(case: Case, name: str, layer: Any, inputs: Inputs) -> Forward:
         return lambda x: layer(x).add_(residual).relu_()
     if mask is not None:
         return lambda x: peers.masked_norm(layer, x, mask)
+    if case.feature in cases.CURVES:  # not in place, where torch would copy the input for backward
+        curve = getattr(F, case.feature)
+        return lambda x: curve(layer(x))
     if case.feature == "int8":
         return lambda x: layer(x.float()).clamp_(-128, 127).round_().to(torch.int8)
     return (lambda x: layer(x).relu_()) if case.feature == "relu" else layer
@@ -170,7 +173,8 @@ def _batch_norm_error(
         residual=0.0 if inputs.residual is None else pick(inputs.residual),
         valid=x.new_ones(()) if inputs.mask is None else inputs.mask.unsqueeze(1).double(),
         # The contender's own, since a result next to zero may round either way.
-        gate=actual[0] > 0 if case.feature in _ACTIVATED else None,
+        gate=actual[0] > 0 if _ACTIVATIONS.get(case.feature) == "relu" else None,
+        curve=getattr(F, case.feature) if case.feature in cases.CURVES else None,
         supplied=(mean, variance) if case.feature in _SUPPLIED else None,
         total=total,
     )

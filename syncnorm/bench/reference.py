@@ -49,6 +49,7 @@ def batch_norm(
     residual: Tensor | float,
     valid: Tensor,
     gate: Tensor | None,
+    curve: Callable[[Tensor], Tensor] | None,
     supplied: tuple[Tensor, Tensor] | None,
     total: Total,
 ) -> list[Tensor]:
@@ -59,6 +60,8 @@ def batch_norm(
     y, dy = (standard * weight + bias + residual) * valid, dy * valid
     if gate is not None:
         y, dy = y.relu(), dy * gate
+    if curve is not None:
+        y, dy = torch.autograd.functional.vjp(curve, y, dy)
     dweight, dbias = channel_sum(dy * standard), channel_sum(dy)
     centred = dy if count is None else dy - (total(dbias) + standard * total(dweight)) / count
     return [y, centred * weight * scale * valid, dweight.flatten(), dbias.flatten(), dy]

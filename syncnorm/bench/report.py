@@ -14,6 +14,10 @@ _SECTIONS = {
         "The kernels were tuned on ResNet-50's shapes; any other network is held out. `relu` and `residual` "
         "are fused in syncnorm, and followed by in-place operations in torch.",
     ),
+    "activations": (
+        "Fused SiLU and Hardswish",
+        "On the inputs of EfficientNet-B0 and YOLO11n, against torch's layer followed by the activation.",
+    ),
     "sizes": ("Sizes and bandwidth", "The plain layer, from tiny inputs to those that no cache holds."),
     "lrn": (
         "Local response normalization",

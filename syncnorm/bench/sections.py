@@ -53,7 +53,7 @@ def comparisons(rows: list[Row]) -> dict[str, tuple[str, str]]:
 
 
 def _layers(datasets: list[Data]) -> str:
-    rows = rows_of(datasets, "layers")
+    rows = [row for data in datasets for row in data.rows]
     groups = {f"**{label or 'all'}**": members for label, members in targets.by_set(rows).items()}
     labels: list[Callable[[cases.Case], str]] = [
         lambda case: "" if case.network == TUNED else case.network,
@@ -76,13 +76,14 @@ def _layers(datasets: list[Data]) -> str:
         )
         for label, members in groups.items()
     ]
-    rival = cases.TORCH_SYNC if datasets[0].about["device"] == "cuda" else TORCH
+    rival = cases.TORCH_SYNC if cases.TORCH_SYNC in _names(rows) else TORCH
     ranked = sorted((row for row in rows if row.speedup(rival)), key=lambda row: row.speedup(rival) or 0)
     plain = where(ranked, feature="plain")[:_WORST]
     others = [row for row in ranked if row.case.feature != "plain"][:_WORST]
     return paragraphs(
         table(("geometric mean of speedups", "inputs", *columns), means),
-        f"The worst plain cases against {rival}, then the worst of the others:" * bool(ranked),
+        f"The worst plain cases against {rival}, then the worst of the others:" * bool(plain)
+        or "The worst cases:" * bool(others),
         _by_case(plain + others),
         _worst_together(where(ranked, feature="plain"), rival),
     )
@@ -201,7 +202,13 @@ def _projection(datasets: list[Data]) -> str:
     return paragraphs(note, table(header, lines)) if lines else ""
 
 
-_TABLES = {"layers": _layers, "sizes": _sizes, "startup": _startup, "scaling": _scaling}
+_TABLES = {
+    "layers": _layers,
+    "activations": _layers,
+    "sizes": _sizes,
+    "startup": _startup,
+    "scaling": _scaling,
+}
 
 
 def tables(datasets: list[Data]) -> str:

@@ -67,6 +67,12 @@ def _layers(feature: str, peer: str, ours: str = OURS) -> Measure:
     }
 
 
+def _curves(datasets: list[Data]) -> Figures:
+    return {
+        name: mean_speedup(rows_of(datasets, "activations", feature=name), TORCH) for name in cases.CURVES
+    }
+
+
 def _worst_case(datasets: list[Data]) -> Figures:
     speedups = [row.speedup(TORCH) for row in rows_of(datasets, "layers", feature="plain")]
     return {"": min(filter(None, speedups), default=None)}
@@ -126,6 +132,7 @@ TARGETS = {
     "cpu": [
         Target("Synchronized, against unsynchronized `nn.BatchNorm`", _layers("plain", TORCH), 1.7, 2),
         Target("Fused ReLU, against `nn.BatchNorm` + in-place ReLU", _layers("relu", TORCH), 2.2, 2.5),
+        Target("Fused SiLU and Hardswish, against `nn.BatchNorm` + the activation", _curves, 2),
         Target("Worst single case, plain", _worst_case, 0.9, 1),
         Target("Against FairScale's synchronized layer", _layers("plain", FAIRSCALE), 10, 20),
         Target(_BANDWIDTH, _bandwidth(), 0.8, 0.95, percent),
