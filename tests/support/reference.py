@@ -93,7 +93,11 @@ def make_layer(channels, dtype=torch.float32, **options):
 def activate(layer, values):
     if layer.activation is None:
         return values
-    return F.relu(values) if layer.activation == "relu" else F.leaky_relu(values, layer.negative_slope)
+    if layer.activation == "leaky_relu":
+        return F.leaky_relu(values, layer.negative_slope)
+    if layer.activation == "gelu_tanh":
+        return F.gelu(values, approximate="tanh")
+    return getattr(F, layer.activation)(values)
 
 
 def _double(tensor):

@@ -1,14 +1,15 @@
 """The activations whose slope varies. Each takes s and dy, and gives y and dy·dy/ds.
 
-A kernel uses one of the two results, and LLVM drops the other. Nothing overflows for a finite s.
+A kernel uses one of the two results, and LLVM drops the other. Both are finite wherever s is.
 """
 
 import math
 
 from syncnorm.kernels.cpu.runtime import helper
 from syncnorm.kernels.cpu.simd import Vec, absolute, fma, select
-from syncnorm.kernels.cpu.simd_math import decay, tail_ratio
+from syncnorm.kernels.cpu.simd_math import exp2, tail_ratio
 
+_DECAY = -1 / math.log(2)  # exp(−x) = 2^(decay·x)
 _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 # ½(1 + tanh u) = σ(2u), and in GELU's approximation 2u = linear·s + cubic·s³.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -22,23 +23,15 @@ def straight(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
 
 
 @helper
-def _sigmoid(t: Vec) -> tuple[Vec, Vec]:
-    """σ(t) and its slope."""
-    small = decay(absolute(t))
-    upper = 1.0 / (1.0 + small)
-    lower = small * upper
-    return select(t < 0.0, lower, upper), lower * upper
-
-
-@helper
 def silu(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
-    share, slope = _sigmoid(s)
-    return s * share, dy * fma(s, slope, share)
+    divisor = 1.0 + exp2(s * _DECAY)
+    share = 1.0 / divisor
+    return s / divisor, dy * share * fma(s, 1.0 - share, 1.0)
 
 
 @helper
 def gelu(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
-    bell = decay(0.5 * s * s)
+    bell = exp2(s * (_DECAY / 2) * s)
     tail = bell * tail_ratio(absolute(s))
     share = select(s < 0.0, tail, 1.0 - tail)
     return s * share, dy * fma(s * _NORMAL_PEAK, bell, share)
@@ -47,8 +40,11 @@ def gelu(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
 @helper
 def gelu_tanh(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
     square = select(s * s < _FLAT_SQUARE, s * s, _FLAT_SQUARE)
-    share, slope = _sigmoid(s * fma(square, _CUBIC, _LINEAR))
-    return s * share, dy * fma(s * slope, fma(square, 3 * _CUBIC, _LINEAR), share)
+    rise = exp2(s * fma(square, _CUBIC * _DECAY, _LINEAR * _DECAY))
+    share = 1.0 / (1.0 + rise)
+    # 1 − share would cancel, and the slope of the cubic would multiply the error.
+    rest = select(s < 0.0, 1.0 - share, rise * share)
+    return s * share, dy * fma(s * share * rest, fma(square, 3 * _CUBIC, _LINEAR), share)
 
 
 @helper
@@ -61,7 +57,7 @@ def hardswish(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
 @helper
 def mish(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
     # With exp(s) = a/b, tanh(softplus(s)) = n/(n + 2b²), where n = a·(a + 2b).
-    small, negative = decay(absolute(s)), s < 0.0
+    small, negative = exp2(absolute(s) * _DECAY), s < 0.0
     a, b = select(negative, small, 1.0), select(negative, 1.0, small)
     n = a * fma(b, 2.0, a)
     inverse = 1.0 / fma(b + b, b, n)

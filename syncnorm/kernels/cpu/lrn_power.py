@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from syncnorm.kernels.cpu.simd import as_vector
-from syncnorm.kernels.cpu.simd_math import Emitter, shortened
+from syncnorm.kernels.cpu.simd_math import EXP2_SERIES, Emitter, shortened
 
 
 def _binomial(exponent: float, terms: int) -> list[float]:
@@ -23,6 +23,7 @@ def _binomial(exponent: float, terms: int) -> list[float]:
 # log₂ m = u·Σ c·u²ⁱ with u = (m − 1)/(m + 1). Each table is by width.
 _LOG2_SERIES = [2 / math.log(2) / (2 * i + 1) for i in range(11)]
 _LOG2 = {32: shortened(_LOG2_SERIES, 4, 0, 0.03), 64: _LOG2_SERIES}
+_EXP2 = {32: shortened(EXP2_SERIES, 7, -0.5, 0.5), 64: EXP2_SERIES}
 _THREE_QUARTERS = {32: shortened(_binomial(-0.75, 12), 7, -0.122, 0.126), 64: _binomial(-0.75, 4)}
 
 
@@ -48,11 +49,11 @@ class _Emitter(Emitter):
         small = self.call("fma", high, fraction, builder.fmul(low, whole))
         nearest = self.call("roundeven", self.call("fma", high, whole, small))
         rest = builder.fadd(self.call("fma", high, whole, builder.fneg(nearest)), small)
-        top = float(self.format.maxexp)
-        biased = builder.fadd(self.limit(self.limit(nearest, "<", top), ">", 1 - top), self.bias)
+        biased = builder.fadd(self.limit_exponent(nearest), self.bias)
+        result = builder.fmul(self.polynomial(_EXP2[self.width], rest), self.power_of_two(biased))
         at_infinity = builder.select(builder.fcmp_ordered("<", high, zero), zero, infinity)
         limit = builder.select(builder.fcmp_ordered("<", at_infinity, s), at_infinity, s)  # or NaN
-        return builder.select(builder.fcmp_ordered("<", s, infinity), self.exp2(biased, rest), limit)
+        return builder.select(builder.fcmp_ordered("<", s, infinity), result, limit)
 
     def three_quarters(self, s: ir.Value) -> ir.Value:
         """s^−0.75 = q³·(1 − e)^−0.75 with e = 1 − s·q⁴, for any q. Two square roots take twice as long."""

@@ -37,6 +37,11 @@ def mangle(kind: ir.Type) -> str:
     return f"v{kind.count}{kind.element.intrinsic_name}"
 
 
+def has_feature(context: Any, name: str) -> bool:
+    """Whether the processor that is being compiled for has it."""
+    return f"+{name}" in context.codegen().magic_tuple()[2].split(",")
+
+
 def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)

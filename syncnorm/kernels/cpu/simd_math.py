@@ -1,5 +1,6 @@
 """Exponentials and the normal distribution on vectors. The C library takes one element at a time."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from numpy.polynomial import Chebyshev, Polynomial
 
-from syncnorm.kernels.cpu.simd import call_llvm, mangle
+from syncnorm.kernels.cpu.simd import call_llvm, has_feature, mangle
 
 
 def shortened(series: list[float], terms: int, low: float, high: float) -> list[float]:
@@ -17,9 +18,9 @@ def shortened(series: list[float], terms: int, low: float, high: float) -> list[
     return [series[0], *rest.convert(kind=Polynomial).coef.astype(float)]
 
 
-# 2^r = Σ c·rⁱ, by width.
-_EXP2_SERIES = [math.log(2) ** i / math.factorial(i) for i in range(14)]
-_EXP2 = {32: shortened(_EXP2_SERIES, 7, -0.5, 0.5), 64: _EXP2_SERIES}
+# 2^r = Σ c·rⁱ. Each table is by width.
+EXP2_SERIES = [math.log(2) ** i / math.factorial(i) for i in range(14)]
+_QUICK_EXP2 = {32: shortened(EXP2_SERIES, 6, -0.5, 0.5), 64: EXP2_SERIES}
 
 _TAIL_SCALE, _TAIL_MIDDLE, _TAIL_END = 4.0, 0.625, 12.0
 _TAIL_DEGREE = {32: 8, 64: 18}
@@ -50,10 +51,12 @@ class Emitter:
     def call(self, name: str, *values: ir.Value) -> ir.Value:
         return call_llvm(self.builder, f"llvm.{name}.{mangle(self.kind)}", self.kind, *values)
 
-    def limit(self, value: ir.Value, symbol: str, bound: float) -> ir.Value:
-        """`value` where it is "<" or ">" `bound`, and otherwise `bound`."""
-        within = self.builder.fcmp_ordered(symbol, value, self.kind(bound))
-        return self.builder.select(within, value, self.kind(bound))
+    def limit_exponent(self, value: ir.Value) -> ir.Value:
+        """Within the range of `power_of_two`, even if it was NaN."""
+        top = self.format.maxexp
+        for symbol, limit in ("<", self.kind(float(top))), (">", self.kind(1.0 - top)):
+            value = self.builder.select(self.builder.fcmp_ordered(symbol, value, limit), value, limit)
+        return value
 
     def polynomial(self, coefficients: list[float], x: ir.Value) -> ir.Value:
         total = self.kind(float(coefficients[-1]))
@@ -61,37 +64,53 @@ class Emitter:
             total = self.call("fma", total, x, self.kind(float(coefficient)))
         return total
 
-    def exp2(self, biased: ir.Value, fraction: ir.Value) -> ir.Value:
-        """2^(biased − bias + fraction), for a fraction within ±0.5. The extreme exponents give 0 and inf."""
+    def power_of_two(self, biased: ir.Value) -> ir.Value:
+        """2^(biased − bias). The extreme exponents give 0 and inf."""
+        bits = self.builder.shl(self.builder.bitcast(biased, self.integers), self.integers(self.format.nmant))
+        return self.builder.bitcast(bits, self.kind)
+
+    def exp2(self, t: ir.Value, has_avx512: bool) -> ir.Value:
         builder = self.builder
-        bits = builder.shl(builder.bitcast(biased, self.integers), self.integers(self.format.nmant))
-        return builder.fmul(self.polynomial(_EXP2[self.width], fraction), builder.bitcast(bits, self.kind))
+        if has_avx512 and self.width == 32:  # takes a seventh off SiLU's kernels
+            name, word = "llvm.x86.avx512.mask.{}.ps.512", ir.IntType(32)
+            nearest, unmasked = word(8), (t, ir.IntType(16)(-1), word(4))
+            rest = call_llvm(builder, name.format("reduce"), self.kind, t, nearest, *unmasked)
+            parts = self._exp2_near_zero(rest), builder.fsub(t, rest)
+            return call_llvm(builder, name.format("scalef"), self.kind, *parts, *unmasked)
+        t = self.limit_exponent(t)
+        biased = builder.fadd(t, self.bias)
+        rest = builder.fsub(t, builder.fsub(biased, self.bias))
+        return builder.fmul(self._exp2_near_zero(rest), self.power_of_two(biased))
 
-    def decay(self, x: ir.Value) -> ir.Value:
-        rate = self.kind(-1 / math.log(2))
-        x = self.limit(x, "<", (self.format.maxexp - 1) * math.log(2))
-        biased = self.call("fma", x, rate, self.bias)
-        return self.exp2(biased, self.call("fma", x, rate, self.builder.fsub(self.bias, biased)))
-
-    def tail_ratio(self, a: ir.Value) -> ir.Value:
-        builder, scale = self.builder, self.kind(_TAIL_SCALE)
-        t, series = builder.fdiv(scale, builder.fadd(scale, a)), _tail_series(_TAIL_DEGREE[self.width])
-        return builder.fmul(t, self.polynomial(series, builder.fsub(t, self.kind(_TAIL_MIDDLE))))
-
-
-def _emitted(step: Any, vector: Any) -> Any:
-    return vector(vector), lambda context, builder, _, args: step(
-        Emitter(builder, args[0].type, vector.element.bitwidth), args[0]
-    )
+    def _exp2_near_zero(self, r: ir.Value) -> ir.Value:
+        """In pairs of terms, which halves the chain of steps that wait for each other."""
+        series, square = _QUICK_EXP2[self.width], self.builder.fmul(r, r)
+        pairs = [self.polynomial(series[at : at + 2], r) for at in range(0, len(series), 2)]
+        return functools.reduce(lambda total, pair: self.call("fma", total, square, pair), reversed(pairs))
 
 
 @intrinsic
-def decay(_: Any, x: Any) -> Any:
-    """exp(−x) for x ≥ 0. It is exactly 0 where it would be far from normal, and for NaN."""
-    return _emitted(Emitter.decay, x)
+def exp2(_: Any, t: Any) -> Any:
+    """2^t, to within about three roundings. It may be 0 where it would be subnormal, and anything for NaN."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        emitter = Emitter(builder, args[0].type, t.element.bitwidth)
+        return emitter.exp2(args[0], has_feature(context, "avx512dq"))
+
+    return t(t), lower
 
 
 @intrinsic
 def tail_ratio(_: Any, a: Any) -> Any:
     """Φ(−a)·exp(a²/2) for a ≥ 0, where Φ is the normal distribution function."""
-    return _emitted(Emitter.tail_ratio, a)
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        emitter = Emitter(builder, args[0].type, a.element.bitwidth)
+        scale, middle = emitter.kind(_TAIL_SCALE), emitter.kind(_TAIL_MIDDLE)
+        t, series = (
+            builder.fdiv(scale, builder.fadd(scale, args[0])),
+            _tail_series(_TAIL_DEGREE[emitter.width]),
+        )
+        return builder.fmul(t, emitter.polynomial(series, builder.fsub(t, middle)))
+
+    return a(a), lower

@@ -11,7 +11,17 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from syncnorm.kernels.cpu.simd import ALL, LANES, Vector, as_vector, call_llvm, lane_flags, lane_set, mangle
+from syncnorm.kernels.cpu.simd import (
+    ALL,
+    LANES,
+    Vector,
+    as_vector,
+    call_llvm,
+    has_feature,
+    lane_flags,
+    lane_set,
+    mangle,
+)
 
 STORAGE: dict[torch.dtype, type] = {
     torch.float64: np.float64,
@@ -51,7 +61,7 @@ def _decode(builder: ir.IRBuilder, stored: ir.Value, dtype: Any) -> ir.Value:
 
 
 def _encode_bfloat(context: Any, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    if "+avx512bf16" in context.codegen().magic_tuple()[2]:
+    if has_feature(context, "avx512bf16"):
         name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
         return builder.bitcast(call_llvm(builder, name, ir.VectorType(_BFloat(), LANES), value), _SHORTS)
     bits = builder.bitcast(value, _WORDS)
