@@ -13,6 +13,7 @@ import pytest
 from syncnorm.kernels.cuda import runtime
 
 ARCHITECTURES = ("sm_80", "sm_90")
+OTHER_ARCHITECTURES = ("sm_75", "sm_86", "sm_89", "sm_120")  # with fewer threads and less shared memory
 CACHE = Path(__file__).parents[2] / "build" / "nvrtc"
 
 

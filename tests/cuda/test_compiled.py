@@ -1,10 +1,13 @@
-"""Every batch norm specialisation, compiled by NVRTC and read. Nothing here needs a GPU."""
+"""The batch norm specialisations, compiled by NVRTC and read. Nothing here needs a GPU."""
+
+import itertools
 
 import pytest
 import torch
 
+from syncnorm.kernels.batchnorm import CURVED
 from syncnorm.kernels.cuda import batchnorm, geometry, message, runtime
-from tests.cuda.nvrtc import ARCHITECTURES, compile_cubin, disassemble
+from tests.cuda.nvrtc import ARCHITECTURES, OTHER_ARCHITECTURES, compile_cubin, disassemble
 
 FLOAT64 = r"\bD(ADD|MUL|FMA|SETP)\b|\.F64\b"
 RUN, FOLD = 32, 13  # elements summed in float32, and the float64 instructions that add them on
@@ -24,15 +27,45 @@ SPECIALISATIONS = [
     if dtype.is_floating_point or not sums
 ]
 every_specialisation = pytest.mark.parametrize(("dtype", "layout", "sums"), SPECIALISATIONS, ids=name_of)
+EVERY_ARCHITECTURE = [*ARCHITECTURES, *OTHER_ARCHITECTURES]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def assert_fits(dtype, layout, sums, activation, architecture):
+    """It compiles with no warning, which one about launch bounds would be, and as the geometry expects."""
+    for name, kernel in disassemble(
+        batchnorm.source(dtype, layout, activation, sums=sums), architecture
+    ).items():
+        assert kernel.shared <= geometry.shared_bytes(layout, geometry.lanes(dtype.itemsize), sums=sums), name
+        if architecture == "sm_90":  # a curve's backward holds a third input, and may spill a few registers
+            assert kernel.stack <= (128 if activation in CURVED else 0), f"{name} spills"
+
+
+# Each activation and each architecture meets several specialisations.
+SAMPLE = [
+    (*specialisation, *rest)
+    for specialisation, *rest in zip(
+        SPECIALISATIONS[::2],
+        itertools.cycle([None, *batchnorm.SPECIALISED]),
+        itertools.cycle(EVERY_ARCHITECTURE),
+    )
+]
+
+
+@pytest.mark.parametrize(("dtype", "layout", "sums", "activation", "architecture"), SAMPLE, ids=name_of)
+def test_a_sample_of_activations_and_architectures(dtype, layout, sums, activation, architecture):
+    assert_fits(dtype, layout, sums, activation, architecture)
+
+
+@pytest.mark.slow
 @every_specialisation
-def test_compiles(dtype, layout, sums, architecture):
-    assert compile_cubin(batchnorm.source(dtype, layout, sums=sums), architecture).stat().st_size
+def test_every_activation_and_architecture(dtype, layout, sums):
+    for architecture in EVERY_ARCHITECTURE:
+        assert_fits(dtype, layout, sums, None, architecture)
+    for activation in batchnorm.SPECIALISED:
+        assert_fits(dtype, layout, sums, activation, "sm_90")
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", EVERY_ARCHITECTURE)
 def test_the_small_kernels_compile(architecture):
     assert disassemble(message.source(), architecture)["check_message"].stack == 0
     assert disassemble(batchnorm.mask_source(), architecture)["pack_mask"].stack == 0

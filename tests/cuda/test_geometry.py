@@ -72,6 +72,20 @@ def test_both_sides_of_each_choice(choice, dtype, checked_device, plan_as_if):
         check_plain_and_fused(shape, dtype, checked_device)
 
 
+def test_a_wave_has_only_the_blocks_that_fit_in_the_cards_shared_memory():
+    for kibibytes, resident in (228, 3), (100, 2), (64, 1):  # sm_90, sm_86 and sm_75
+        layer = make_layer(64)
+        with emulate_cuda(multiprocessors=2) as gpu:
+            gpu.shared_memory_per_multiprocessor = kibibytes << 10
+            check(layer, draw([(3072, 64)], torch.bfloat16), "cpu")
+        assert math.prod(gpu.launches[0].grid) == 2 * resident
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 49), (3, 3, 9), (70, 24, 1), (9, 3, 1)], ids=str)
+def test_a_curves_residual_is_read_again_within_its_bounds(shape, checked_device):
+    check(make_layer(shape[1], activation="silu"), draw([shape], residual=True, masked=True), checked_device)
+
+
 @pytest.mark.parametrize("shape", [(3, 8, 64), (3, 8, 49), (70, 24, 1)])
 def test_wide_offsets_serve_whole_packets_too(shape, checked_device, plan_as_if, monkeypatch):
     monkeypatch.setattr(geometry, "NARROW_REACH", 0)

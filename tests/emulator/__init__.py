@@ -24,6 +24,7 @@ class Gpu:
     def __init__(self, order, multiprocessors):
         self.orders = itertools.count() if order is None else itertools.repeat(order)
         self.multi_processor_count = multiprocessors
+        self.shared_memory_per_multiprocessor = 228 << 10
         self.launches = []
         self.index = None  # of the current device; a CPU tensor's is None
         self.stream = 0

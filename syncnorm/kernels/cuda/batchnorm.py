@@ -61,6 +61,7 @@ class Kernels:
         self._shape, self._device = (outer, channels, inner), device
         dtype = variant.dtype
         lanes, multiprocessors = geometry.lanes(dtype.itemsize), runtime.multiprocessors(device)
+        shared = runtime.shared_memory(device)
         codes = runtime.DTYPE_CODES
         options = OPTIONS.pack(
             _GATES[variant.gate], codes[variant.parameter_dtype], codes[variant.buffer_dtype]
@@ -68,7 +69,9 @@ class Kernels:
         partial_sums = []
 
         def launcher(name: str, *, forward: bool, sums: bool) -> runtime.Kernel:
-            plan = geometry.plan(self._shape, lanes, multiprocessors, sums=sums, forward=forward)
+            plan = geometry.plan(
+                self._shape, lanes, multiprocessors, sums=sums, forward=forward, shared_memory=shared
+            )
             if sums:
                 partial_sums.append(plan.grid[0] * plan.grid[1] * plan.cells)
             code = source(dtype, plan.layout, variant.activation, sums=sums)

@@ -62,6 +62,11 @@ def resident_blocks(layout: Layout, *, sums: bool, forward: bool) -> int:
     return 3 if forward and not layout.any_size and (sums or not layout.ragged) else 2
 
 
+def shared_bytes(layout: Layout, width: int, *, sums: bool) -> int:
+    """A block's shared memory, at most: each thread's sums, a table by cell, and the driver's own KiB."""
+    return sums * 16 * THREADS * (width if layout.columns else 1) + 40 * most_cells(layout, width) + 1088
+
+
 def plan(
     shape: tuple[int, int, int],
     width: int,
@@ -69,6 +74,7 @@ def plan(
     *,
     sums: bool,
     forward: bool,
+    shared_memory: int = 228 << 10,  # of a multiprocessor
     wide: bool = False,
 ) -> Geometry:
     """One wave of blocks over packets of `width` elements, for a kernel that writes sums or outputs."""
@@ -76,7 +82,11 @@ def plan(
     size, pitch = outer * channels * inner, channels * inner
     columns, any_size = inner < CHUNK, wide or size % CHUNK != 0
     layout = Layout(columns, not columns and (any_size or inner % (width if sums else CHUNK) != 0), any_size)
-    blocks = min(multiprocessors * resident_blocks(layout, sums=sums, forward=forward), MOST_BLOCKS)
+    # Every card has the threads and registers for that many blocks, but some lack the shared memory.
+    room = shared_memory // shared_bytes(layout, width, sums=sums)
+    blocks = min(
+        multiprocessors * min(resident_blocks(layout, sums=sums, forward=forward), room), MOST_BLOCKS
+    )
 
     # Each of the `rows` has a `span` of elements for a `team` of threads to share.
     if columns:
@@ -107,7 +117,9 @@ def plan(
     stride = splits * team * width
     reach = (_ceil(rounds * DEPTH * stride, span) + 1) * pitch  # threads run on past the last row
     if reach >= NARROW_REACH and not any_size:
-        return plan(shape, width, multiprocessors, sums=sums, forward=forward, wide=True)
+        return plan(
+            shape, width, multiprocessors, sums=sums, forward=forward, shared_memory=shared_memory, wide=True
+        )
 
     # Sums go from the last row to the first and outputs the other way, so that each pass begins with
     # what the one before left in the L2 cache.

@@ -60,6 +60,11 @@ def multiprocessors(device: torch.device) -> int:
     return cuda.get_device_properties(device).multi_processor_count
 
 
+def shared_memory(device: torch.device) -> int:
+    """The bytes that the blocks on one multiprocessor share."""
+    return cuda.get_device_properties(device).shared_memory_per_multiprocessor
+
+
 def launcher(
     code: str,
     name: str,
