@@ -45,14 +45,10 @@ _openmp = ctypes.CDLL(TORCH_LIBRARY)
 _HAS_TEAM = hasattr(_openmp, "GOMP_parallel")
 
 
-def external(name: str, address: Any, result: Any, *arguments: Any) -> Any:
-    """A C function for compiled code, which calls it by name and so can be cached."""
-    llvm.add_symbol(f"syncnorm_{name}", ctypes.cast(address, ctypes.c_void_p).value)
-    return types.ExternalFunction(f"syncnorm_{name}", result(*arguments))
-
-
 def _from_openmp(name: str, result: Any, *arguments: Any) -> Any:
-    return external(name, getattr(_openmp, name), result, *arguments)
+    """A C function for compiled code, which calls it by name and so can be cached."""
+    llvm.add_symbol(f"syncnorm_{name}", ctypes.cast(getattr(_openmp, name), ctypes.c_void_p).value)
+    return types.ExternalFunction(f"syncnorm_{name}", result(*arguments))
 
 
 if _HAS_TEAM:
@@ -123,14 +119,14 @@ _TARGET = numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES, _
 
 
 @functools.cache
-def compile_kernel(build: Callable[..., Any], *options: Any, signature: Any = _KERNEL) -> Any:
+def compile_kernel(build: Callable[..., Any], *options: Any) -> Any:
     """Compiles `build(*options)`, which may close over plain constants only."""
     function = build(*options)
     # Numba notices neither edits to helpers nor other ranks writing its cache. With a file name of its
     # own for each source, processor and variant, racing ranks only replace a file with an equal one.
     digest = hashlib.sha256(repr((_SOURCES.digest(), _TARGET, options)).encode()).hexdigest()[:16]
     function.__qualname__ = f"{build.__name__}_{digest}"
-    cached = numba.cfunc(signature, cache=True, **_OPTIONS)
+    cached = numba.cfunc(_KERNEL, cache=True, **_OPTIONS)
     try:
         try:
             return cached(function)
@@ -138,7 +134,7 @@ def compile_kernel(build: Callable[..., Any], *options: Any, signature: Any = _K
             numba.njit(cache=True)(function).recompile()  # compiles nothing, and empties the cache's index
             return cached(function)
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):  # nowhere to write
-        return numba.cfunc(signature, **_OPTIONS)(function)
+        return numba.cfunc(_KERNEL, **_OPTIONS)(function)
 
 
 def launcher(compiled: Any, most_threads: int) -> Kernel:

@@ -119,19 +119,6 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
     )
 
 
-@intrinsic(prefer_literal=True)
-def stack_words(_: Any, count: Any) -> Any:
-    """The address of a constant number of int64 words, which last until the function returns."""
-
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        word = ir.IntType(64)
-        with builder.goto_entry_block():
-            words = builder.alloca(word, count.literal_value)
-        return builder.ptrtoint(words, word)
-
-    return types.int64(count), lower
-
-
 @intrinsic
 def load(_: Any, source: Any, index: Any, lanes: Any) -> Any:
     """`source[index + lane]` in the given lanes. The others are 0, and their memory is not touched."""
@@ -222,17 +209,6 @@ def stream(_: Any, target: Any, index: Any, value: Any) -> Any:
 def fence(_: Any) -> Any:
     """Makes streamed writes visible to other threads."""
     return types.void(), lambda context, builder, _, args: builder.fence("seq_cst") and None
-
-
-@intrinsic
-def poll(_: Any, address: Any) -> Any:
-    """The int64 at `address`, read anew each time. What was written before it can then be read too."""
-
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        word = args[0].type
-        return builder.load_atomic(builder.inttoptr(args[0], word.as_pointer()), "acquire", 8, typ=word)
-
-    return types.int64(types.int64), lower
 
 
 @intrinsic
