@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -9,6 +10,12 @@ from torch.nn import functional as F
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "relu": F.relu,
     "leaky_relu": F.leaky_relu,
+    "relu6": F.relu6,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "hardswish": F.hardswish,
+    "mish": F.mish,
 }
 
 

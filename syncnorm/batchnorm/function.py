@@ -16,6 +16,7 @@ from syncnorm.batchnorm.member import Member
 from syncnorm.batchnorm.moments import moments_of, update_running
 from syncnorm.batchnorm.plan import plan_for, without_positions
 from syncnorm.inputs import is_intercepted
+from syncnorm.kernels.batchnorm import CURVED
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -26,7 +27,8 @@ class _BatchNorm(torch.autograd.Function):
         plan, exchanges, tensors, addresses, writing = call
         y, saved, gates = plan.forward(exchanges, tensors, addresses, writing, True)
         call.append(saved)
-        ctx.save_for_backward(x, weight, tensors[4], gates)
+        curve_inputs = (bias, residual) if plan.variant.activation in CURVED else (None, None)
+        ctx.save_for_backward(x, weight, *curve_inputs, tensors[4], gates)
         ctx.state = plan, exchanges, saved  # out of the reach of hooks that would round the statistics
         return y
 
@@ -34,12 +36,12 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if is_dynamo_compiling():  # a compiled function has called the backward of an eager forward
             return tracing.uncompiled(_BatchNorm.backward)(ctx, dy)
-        x, weight, mask, gates = ctx.saved_tensors
+        x, _, _, residual, mask, gates = tensors = ctx.saved_tensors
         plan, exchanges, saved = ctx.state
         wanted = ctx.needs_input_grad
         if is_grad_enabled() or not has_storage(dy):
-            return *higher_order.backward(plan, exchanges, dy, x, weight, mask, saved, gates, wanted), None
-        return *plan.backward(exchanges, dy, x, mask, saved, gates, wanted), None
+            return *higher_order.backward(plan, exchanges, dy, tensors, saved, wanted), None
+        return *plan.backward(exchanges, dy, x, mask, saved, gates, wanted, residual), None
 
 
 def batch_norm(tensors: Tensors, options: Options, member: Member | None) -> Tensor:

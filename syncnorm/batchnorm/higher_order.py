@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from syncnorm._compat import has_storage
+from syncnorm.batchnorm.activations import activate
 from syncnorm.batchnorm.member import Exchanges
 from syncnorm.batchnorm.plan import Plan
+from syncnorm.kernels.batchnorm import CURVED
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -42,19 +44,25 @@ def _open_gates(plan: Plan, x: Tensor, mask: Tensor | None, saved: Tensor, gates
     return gated != 0
 
 
+def _slopes(s: Tensor, activation: str | None) -> Tensor:
+    """A curve's slope at s, as a function of s if that is being differentiated."""
+    differentiated = s.requires_grad
+    with torch.enable_grad():
+        y = activate(s.requires_grad_(), activation, 0.0)
+    return torch.autograd.grad(y, s, torch.ones_like(y), create_graph=differentiated)[0]
+
+
 def backward(
     plan: Plan,
     exchanges: Exchanges | None,
     dy: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    mask: Tensor | None,
+    tensors: tuple[Any, ...],
     saved: Tensor,
-    gates: Tensor | None,
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
-    """As `Plan.backward`."""
-    plan.check_saved(x, mask, gates)
+    """As `Plan.backward`. The bias and the residual are among the `tensors` only for a curved activation."""
+    x, weight, bias, residual, mask, gates = tensors
+    plan.check_saved(x, mask, gates, residual)
     settings, real = plan.settings, torch.promote_types(x.dtype, torch.float32)
     axes = [0, *range(2, x.dim())]
 
@@ -64,19 +72,28 @@ def backward(
     def kept(values: Tensor) -> Tensor:
         return values if mask is None else values.where(mask.unsqueeze(1), 0)
 
+    def sums(*terms: Tensor) -> Tensor:
+        return torch.stack([term.sum(axes, dtype=torch.float64) for term in terms])
+
+    def averages(local: Tensor) -> Tensor:
+        return (_sum_over_ranks(local, exchanges, 1) if exchanges else local) / saved[-1].clamp(min=1)
+
     mean, invstd = saved[:-1].view(4, -1)[:2]
-    gradient = dy.to(real)
-    if settings.activation is not None:
+    gradient, centred, rest = kept(dy.to(real)), kept(x.to(real) - spread(mean)), mean - mean.to(real)
+    if settings.activation in CURVED:
+        if settings.batch_statistics:  # the slope depends on them, so they take an exchange of their own
+            rest, square = averages(sums(centred, centred * centred))
+            invstd = (square - rest * rest + settings.eps).rsqrt()
+        s = (centred - spread(rest)) * spread(invstd if weight is None else invstd * weight)
+        s = s if bias is None else s + spread(bias)
+        gradient = gradient * _slopes(s if residual is None else s + kept(residual), settings.activation)
+    elif settings.activation is not None:
         closed = gradient * settings.slope if settings.slope else 0
         gradient = gradient.where(_open_gates(plan, x, mask, saved, gates), closed)
-    gradient, centred = kept(gradient), kept(x.to(real) - spread(mean))
-    terms = gradient, gradient * centred, centred, centred * centred
-    local = torch.stack([term.sum(axes, dtype=torch.float64) for term in terms])
-    rest, direction = mean - mean.to(real), gradient
+    local, direction = sums(gradient, gradient * centred, centred, centred * centred), gradient
     if settings.batch_statistics:
         # The statistics again, this time as functions of every rank's x.
-        total = _sum_over_ranks(local, exchanges, 1) if exchanges else local
-        average, product, rest, square = total / saved[-1].clamp(min=1)
+        average, product, rest, square = averages(local)
         invstd = (square - rest * rest + settings.eps).rsqrt()
         projection = (product - rest * average) * invstd * invstd
         direction = gradient - spread(average) - (centred - spread(rest)) * spread(projection)

@@ -231,7 +231,7 @@ class SyncBatchNorm(_Configurable, nn.BatchNorm2d, BatchNormBase):
     Args:
         process_group: None (all ranks), "node", an int k (k consecutive ranks), an mpi4py communicator
             or a torch process group.
-        activation: None, "relu" or "leaky_relu".
+        activation: None, "relu", "leaky_relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish" or "mish".
         negative_slope: the slope of "leaky_relu".
         use_global_stats: True always uses the running statistics and never updates them. False uses
             this rank's batch in evaluation. None follows `train()` and `eval()`.

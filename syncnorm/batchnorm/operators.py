@@ -18,6 +18,7 @@ from syncnorm.batchnorm.member import Member
 from syncnorm.batchnorm.moments import moments_of, update_running
 from syncnorm.batchnorm.plan import NO_BUFFERS, Plan, gate_words, plan_for, without_positions
 from syncnorm.comm import resolve
+from syncnorm.kernels.batchnorm import CURVED, GATED
 
 # The operators decide on the host whom to exchange with, so a replayed CUDA graph must leave them out.
 _ON_HOST = (torch.Tag.cudagraph_unsafe,)
@@ -73,7 +74,7 @@ def forward(
 def _fake_forward(x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> list[Tensor]:
     _compat.keep_operator_order()
     *_, activation, _ = rest
-    gated = residual is not None and activation is not None
+    gated = residual is not None and activation in GATED
     return [
         torch.empty_like(x),
         x.new_empty((), dtype=torch.bool),
@@ -86,7 +87,8 @@ def _fake_forward(x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, weight, bias, residual, mask, _, eps, activation, slope = inputs
     _, _, saved, member_key, *gates = output
-    ctx.save_for_backward(x, weight, bias, mask, saved, member_key, gates[0] if gates else None)
+    reread = residual if activation in CURVED else None
+    ctx.save_for_backward(x, weight, bias, mask, saved, member_key, gates[0] if gates else None, reread)
     ctx.mark_non_differentiable(*output[1:])
     ctx.options = residual is not None, eps, activation, slope
     # A residual that nothing gates gets dy itself, which an operator may not return.
@@ -116,6 +118,7 @@ def _backward(
     saved: Tensor,
     member_key: Tensor,
     gates: Tensor | None,
+    reread: Tensor | None = None,
 ) -> list[Tensor]:
     """The `wanted` ones of the gradients of x, weight, bias and residual."""
     plan, _ = _plan(
@@ -130,7 +133,7 @@ def _backward(
         member = Member.numbered(number)  # type: ignore[arg-type]
         group = resolve(member.process_group)
         exchanges = None if group is None else member.met.get(group) or member.meet(group, x.device)
-    gradients = plan.backward(exchanges, dy, x, mask, saved.contiguous(), gates, tuple(wanted))
+    gradients = plan.backward(exchanges, dy, x, mask, saved.contiguous(), gates, tuple(wanted), reread)
     return [gradient for gradient in gradients if gradient is not None]
 
 

@@ -79,12 +79,12 @@ class Plan:
         self.layout = layout = Layout.of(x)
         usual = torch.float64 if x.dtype == torch.float64 else torch.float32
         parameters = [tensor for tensor in (weight, bias) if tensor is not None]
+        flat = settings.activation == "leaky_relu" and not settings.slope
         self.variant = variant = Variant(
             dtype=x.dtype,
             parameter_dtype=parameters[0].dtype if parameters else usual,
             buffer_dtype=usual if mean is None else mean.dtype,
-            activated=settings.activation is not None,
-            leaky=bool(settings.slope),
+            activation="relu" if flat else settings.activation,
             residual=residual is not None,
             masked=mask is not None and layout.outer > 0,
         )
@@ -180,13 +180,19 @@ class Plan:
         saved: Tensor,
         gates: Tensor | None,
         wanted: tuple[bool, ...],
+        residual: Tensor | None = None,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-        """The `wanted` ones of the gradients of x, weight, bias and residual."""
+        """The `wanted` ones of the gradients of x, weight, bias and residual.
+
+        The residual itself is given for a curved activation.
+        """
         backend = self.kernels
         description, addresses = describe((x, dy))
         ready = description == self._ready_for_backward
-        if not ready or mask is not None or gates is not None:
-            self.check_saved(x, mask, gates)
+        if not ready or mask is not None or gates is not None or residual is not None:
+            self.check_saved(x, mask, gates, residual)
+        if residual is not None:
+            residual = self.layout.conform(residual, backend.alignment)
         if not ready:
             if description is None:
                 raise TypeError(f"batch norm's backward needs ordinary dense tensors, not {type(dy)}")
@@ -196,7 +202,7 @@ class Plan:
         dweight = self._new_parameter() if wanted[1] else None
         dbias = self._new_parameter() if wanted[2] else None
         gated = (
-            self._new_activation() if wanted[3] and (self.variant.activated or self.variant.masked) else None
+            self._new_activation() if wanted[3] and (self.variant.activation or self.variant.masked) else None
         )
         if mask is not None:
             mask = self._pack_mask(mask)
@@ -214,7 +220,7 @@ class Plan:
             saved.data_ptr(), *addresses,
             0 if dx is None else dx.data_ptr(), 0 if gated is None else gated.data_ptr(),
             0 if dweight is None else dweight.data_ptr(), 0 if dbias is None else dbias.data_ptr(),
-            *self._backward_fields,
+            0 if residual is None else residual.data_ptr(), *self._backward_fields,
         )  # fmt: skip
         if self.batch_statistics or wanted[1] or wanted[2]:
             backend.sum_gradient(call)
@@ -224,11 +230,14 @@ class Plan:
             backend.propagate(call)
         return dx, dweight, dbias, (dy if gated is None else gated) if wanted[3] else None
 
-    def check_saved(self, x: Tensor, mask: Tensor | None, gates: Tensor | None) -> None:
+    def check_saved(
+        self, x: Tensor, mask: Tensor | None, gates: Tensor | None, residual: Tensor | None
+    ) -> None:
         """Saved-tensor hooks may give back something else than they were given."""
         shape = self.layout.shape
         for tensor, expected in (
             (x, (shape, self.variant.dtype)),
+            (residual, (shape, self.variant.dtype)),
             (mask, (shape[:1] + shape[2:], torch.bool)),
             (gates, ((self._gate_words,), torch.int64)),
         ):

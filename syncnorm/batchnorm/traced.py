@@ -75,6 +75,7 @@ def _in_torch_operators(tensors: Tensors, settings: Settings) -> Tensor:
     y = x.float() if x.dtype == torch.int8 or (fused and x.dtype in (torch.float16, torch.bfloat16)) else x
     if mask is not None:
         y = y.where(mask.unsqueeze(1), 0)
+        residual = None if residual is None else residual.where(mask.unsqueeze(1), 0)
     dtypes = [tensor.dtype for tensor in (weight, bias, mean) if tensor is not None]
     mixed = any(dtype != y.dtype for dtype in dtypes) and any(dtype != torch.float32 for dtype in dtypes)
     if settings.batch_statistics and (mask is not None or not settings.unbiased or mixed):

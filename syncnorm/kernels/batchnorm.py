@@ -31,7 +31,8 @@ as s = fma(x − real(mean), real(gain), real(offset)) + residual, so that they 
 
 Activations are torch's, at their kinks and for NaN and inf too. A gate is closed where s ≤ 0, and for
 relu6 also where s ≥ 6; there dy is multiplied by `slope`, or is exactly 0 if that is 0. The records'
-`slope` is 0 for all but leaky_relu, and never for that.
+`slope` is 0 for all but leaky_relu. With a residual, backward reads a gate from its bit in `gates`, but a
+curve needs the `residual` again.
 
 Backward sums, 2C doubles: Σg and Σg·(x − mean), where g is dy after the activation and the mask.
 """
@@ -83,11 +84,6 @@ class Variant:
         if self.activation is None:
             return "none"
         return "stored" if self.residual and self.activation in GATED else "recomputed"
-
-    @property
-    def rereads_residual(self) -> bool:
-        """Whether backward needs the residual that forward added."""
-        return self.residual and self.activation in CURVED
 
 
 class Kernels(Protocol):

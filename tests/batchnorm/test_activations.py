@@ -6,14 +6,17 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import syncnorm
+from syncnorm.batchnorm.activations import FUNCTIONS
 from syncnorm.kernels.batchnorm import CURVED, GATED
 from tests.support.jobs import run
 from tests.support.reference import (
     FLOATS,
     TOLERANCE,
     activate,
+    assert_matches,
     channels_last,
     check,
     contiguous,
@@ -96,6 +99,59 @@ def test_int8_is_activated_before_it_is_rounded(device, activation):
     layer.weight.data[0], layer.bias.data[0] = 1.25, 0.375
     expected = activate(layer, x.double() * 1.25 + 0.375).clamp(-128, 127).round().to(torch.int8)
     assert torch.equal(layer.to(device)(x.to(device)).cpu(), expected)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_second_derivatives_by_every_input(activation, training):
+    layer = make_layer(4, torch.float64, activation=activation).train(training)
+    x, residual, dy = (3 * torch.randn(5, 4, 3, dtype=torch.float64, requires_grad=True) for _ in range(3))
+    inputs = [x, residual, layer.weight, layer.bias]
+
+    def derivatives(y):
+        first = torch.autograd.grad(y, inputs, dy, create_graph=True)
+        loss = sum(gradient.sin().sum() for gradient in first)
+        return *first, *torch.autograd.grad(loss, [dy, *inputs], materialize_grads=True)
+
+    buffers = layer.running_mean.clone(), layer.running_var.clone()
+    s = F.batch_norm(x, *buffers, layer.weight, layer.bias, training) + residual
+    for actual, expected in zip(
+        derivatives(layer(x, residual)), derivatives(activate(layer, s)), strict=True
+    ):
+        assert_matches(actual, expected, tolerance=1e-11)
+
+
+def test_batched_gradients_of_a_curve():
+    layer, x, dys = (
+        make_layer(4, activation="silu"),
+        torch.randn(5, 4, requires_grad=True),
+        torch.randn(3, 5, 4),
+    )
+    y = layer(x)
+    looped = torch.stack([torch.autograd.grad(y, x, dy, retain_graph=True)[0] for dy in dys])
+    torch.testing.assert_close(torch.autograd.grad(y, x, dys, is_grads_batched=True)[0], looped)
+
+
+@pytest.mark.parametrize("activation", ["relu6", "silu"])
+def test_a_residual_in_another_layout_under_torch_compile(activation):
+    layer = make_layer(4, activation=activation)
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for training in True, False:
+        shards = draw([(3, 4, 5, 5)], residual=True, masked=True)
+        check(layer.train(training), shards, "cpu", arrange_others=channels_last, run=run)
+
+
+def test_a_curves_residual_may_not_change_before_backward():
+    x, residual = torch.randn(2, 5, 4, requires_grad=True).clone().unbind()
+    residual = residual.clone()
+    y = make_layer(4, activation="silu")(x, residual, torch.ones(5, dtype=torch.bool))
+    residual += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_every_activation_of_the_layer_has_a_kernel():
+    assert set(FUNCTIONS) == {*GATED, *CURVED}
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import torch
 
 from syncnorm.kernels.batchnorm import CURVED
 from syncnorm.kernels.cuda import batchnorm, geometry, message, runtime
-from tests.cuda.nvrtc import ARCHITECTURES, OTHER_ARCHITECTURES, compile_cubin, disassemble
+from tests.cuda.nvrtc import ARCHITECTURES, OTHER_ARCHITECTURES, disassemble
 
 FLOAT64 = r"\bD(ADD|MUL|FMA|SETP)\b|\.F64\b"
 RUN, FOLD = 32, 13  # elements summed in float32, and the float64 instructions that add them on

@@ -35,7 +35,7 @@ def test_a_network_under_ddp_with_inductor(world):
         assert_same_state(ours, reference)
 
 
-@pytest.mark.parametrize(("activation", "masked"), [(None, False), ("leaky_relu", True)])
+@pytest.mark.parametrize(("activation", "masked"), [(None, False), ("leaky_relu", True), ("silu", True)])
 def test_fusions_with_sizes_that_change_on_one_rank(world, activation, masked):
     layer = make_layer(4, activation=activation, momentum=None)
     run = torch.compile(layer, fullgraph=True, backend="aot_eager")

@@ -38,6 +38,7 @@ from syncnorm.kernels.cpu.simd import ALL, Vec, absolute, first, fma, select, sq
 from syncnorm.kernels.cpu.simd_memory import Pointer, load, pointer, read, rounded, store
 
 Body = Callable[[Any], None]
+_Flags = tuple[bool, bool, bool, bool, bool, bool]
 
 _FORWARD, _BACKWARD = FORWARD.dtype, BACKWARD.dtype
 # Limits on a squared distance from the mean, in variances: a shift's, and zero's in the exchanged sums.
@@ -53,7 +54,7 @@ def _streaming_elements(stored: type, tensors: int) -> int:
     return STREAMING_BYTES // (tensors * np.dtype(stored).itemsize)
 
 
-def _fusion(activation: str | None, residual: bool, masked: bool) -> tuple[tuple[bool, ...], Any]:
+def _fusion(activation: str | None, residual: bool, masked: bool) -> tuple[_Flags, Any]:
     """The constant fields of a `Fusion`."""
     kind = activation in GATED, activation == "leaky_relu", activation == "relu6", activation in CURVED
     return (*kind, residual, masked), curves.BY_NAME.get(activation or "", curves.straight)
