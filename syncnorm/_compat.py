@@ -35,7 +35,7 @@ parametrize_class = torch.nn.utils.parametrize._inject_new_class
 
 def fuser_methods() -> dict[tuple[type, ...], Any]:
     """The table in which `fuse_modules` looks up a run of modules by their exact classes."""
-    mappings = sys.modules.get("torch.ao.quantization.fuser_method_mappings")  # newer releases lack it
+    mappings = sys.modules.get("torch.ao.quantization.fuser_method_mappings")  # deprecated, so it may go
     return {} if mappings is None else mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
 
 

@@ -65,6 +65,8 @@ def _check_input(x: Tensor, settings: Settings) -> None:
         raise TypeError(
             f"the input's dtype must be float32, float64, float16, bfloat16 or int8, not {x.dtype}"
         )
+    if x.shape[1] == 0:
+        raise ValueError(f"the input has no channels: its shape is {tuple(x.shape)}")
 
 
 def _check_pair(

@@ -11,6 +11,7 @@ from torch.fx import Proxy
 
 from syncnorm._compat import BUFFERS, PARAMETERS, BatchNormBase, NormBase
 from syncnorm.batchnorm.activations import checked_activation
+from syncnorm.batchnorm.folding import add_fuser_methods
 from syncnorm.batchnorm.function import batch_norm
 from syncnorm.batchnorm.member import Member
 from syncnorm.migration import LOST_GROUP, take_layer_state
@@ -193,8 +194,8 @@ class _Configurable(Synchronized):
         use_global_stats: bool | None = None,
         unbiased_running_var: bool = True,
     ) -> None:
-        if num_features < 0:
-            raise ValueError(f"num_features cannot be negative, but it is {num_features}")
+        if num_features < 1:
+            raise ValueError(f"num_features must be at least 1, not {num_features}")
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype)
         if not bias:
             self.register_parameter("bias", None)
@@ -260,15 +261,16 @@ def _without_torch_base(public: Any) -> type:
     """A class that counts as `public` for `isinstance`, but as none of torch's batch norms."""
     members = {
         "__module__": __name__,
-        "__reduce_ex__": lambda layer, _: (public, (0,), layer.__getstate__()),
+        "__reduce_ex__": lambda layer, _: (public, (1,), layer.__getstate__()),
         "_check_input_dim": public._check_input_dim,
     }
     return public.register(type(public.__name__, (_Configurable,), members))
 
 
-_NO_TORCH_BATCH_NORM = {}
+_NO_TORCH_BATCH_NORM: dict[type, type] = {}
 for _public in SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d:
     _public.__module__ = "syncnorm"  # as pickles name it
     SyncBatchNorm.register(_public)
+    add_fuser_methods(_public.__bases__[1], _public)
     _NO_TORCH_BATCH_NORM[_public] = _without_torch_base(_public)
 _PUBLIC = {hidden: public for public, hidden in _NO_TORCH_BATCH_NORM.items()}

@@ -66,7 +66,7 @@ def plan_for(tensors: Tensors, options: Options) -> tuple["Plan | None", list[in
         numbers: Any = tuple(option.item() if isinstance(option, Tensor) else option for option in options)
         return plan_for(tensors, numbers)
     check_call(tensors, Settings(*options))
-    if tensors[0].device.type not in kernels.BACKENDS or not tensors[0].shape[1]:
+    if tensors[0].device.type not in kernels.BACKENDS:
         return None, addresses
     return kernels.remember((description, options), Plan(tensors, Settings(*options))), addresses
 

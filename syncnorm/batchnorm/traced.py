@@ -27,7 +27,7 @@ def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> T
     portable = tracing.is_exporting() or tracing.is_transformed()
     if torch.compiler.is_dynamo_compiling() and not portable:
         # Such a graph may run inside `local()` or outside it.
-        if settings.batch_statistics and x.shape[1] != 0 and not x.is_meta:
+        if settings.batch_statistics and not x.is_meta:
             return operators.batch_norm(tensors, settings, member)
         if x.dtype == torch.int8 and x.is_cpu:  # Inductor's C++ takes over three times as long as the kernel
             with torch.no_grad():
@@ -64,7 +64,7 @@ def _needs_other_ranks(x: Tensor, member: Member) -> bool:
     if tracing.is_exporting():
         return not _is_alone_when_exported(member)
     only_shapes = x.is_meta or (isinstance(x, _compat.FakeTensor) and not tracing.is_recorded())
-    return not only_shapes and tracing.uncompiled(group_of)(member) is not None and x.shape[1] != 0
+    return not only_shapes and tracing.uncompiled(group_of)(member) is not None
 
 
 def _in_torch_operators(tensors: Tensors, settings: Settings) -> Tensor:

@@ -88,7 +88,7 @@ def test_wrong_rank(name, dimensions):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_features": -1}, "cannot be negative"),
+        ({"num_features": 0}, "at least 1"),
         ({"activation": "ReLU"}, "activation must be"),
         ({"activation": "leaky_relu", "negative_slope": float("nan")}, "must be finite"),
         ({"use_global_stats": True, "track_running_stats": False}, "needs running statistics"),

@@ -164,3 +164,12 @@ def test_bad_state_leaves_the_layer_unchanged(saved, message):
     with pytest.raises(ValueError, match=message):
         layer.load_state_dict({"weight": torch.zeros(64, 16), "_extra_state": saved})
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("count", [2, 10])
+@pytest.mark.parametrize("average", [sum, lambda values: sum(values) / len(values)], ids=["sum", "mean"])
+def test_averaged_checkpoints_name_the_entry_to_leave_out(average, count):
+    model = torch.nn.Sequential(BinaryLinear(4, 4))
+    averaged = {key: average([value] * count) for key, value in model.state_dict().items()}
+    with pytest.raises(ValueError, match=r"'0\._extra_state' .* averaged, copy that entry"):
+        model.load_state_dict(averaged)

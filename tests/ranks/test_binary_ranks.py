@@ -90,3 +90,19 @@ def test_fsdp(world):
         binary.pack(model)
     set_model_state_dict(model, saved)
     assert_trains_like_one_process(world, model, alone, model)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_ddp_gives_every_rank_the_state_that_rank_0_loaded(world, copied):
+    trained, model = make_model(), make_model()
+    trained[0].ratio = 0.875
+    for _ in range(3):
+        trained(torch.ones(1, 2, 4, 4, dtype=torch.float64))
+    model = copy.deepcopy(model) if copied else model
+    if world.rank == 0:
+        model.load_state_dict(trained.state_dict())
+    parallel = nn.parallel.DistributedDataParallel(model)
+    assert torch.equal(model[0].get_extra_state(), trained[0].get_extra_state())
+    model[0].ratio = 0.25
+    assert_trains_like_one_process(world, parallel, copy.deepcopy(model), parallel)
+    assert model[0].ratio == 0.25

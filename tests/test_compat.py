@@ -1,0 +1,114 @@
+"""Pins what each private torch name does, so that a release that changes one fails here."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from syncnorm import _compat
+
+
+def test_base_classes():
+    assert issubclass(nn.BatchNorm2d, _compat.BatchNormBase)
+    assert issubclass(nn.SyncBatchNorm, _compat.BatchNormBase)
+    assert issubclass(nn.InstanceNorm2d, _compat.InstanceNormBase)
+    assert _compat.BatchNormBase.__bases__ == (_compat.NormBase,)
+    assert not issubclass(_compat.InstanceNormBase, _compat.BatchNormBase)
+
+
+def test_the_methods_that_layers_override():
+    for name in "_check_input_dim", "_load_from_state_dict", "_replicate_for_data_parallel":
+        assert callable(getattr(nn.BatchNorm2d, name))
+
+
+def test_a_modules_own_tensors():
+    layer = nn.BatchNorm1d(2)
+    assert getattr(layer, _compat.PARAMETERS)["bias"] is layer.bias
+    assert getattr(layer, _compat.BUFFERS)["running_var"] is layer.running_var
+
+
+def test_convolving_with_other_weights():
+    layer, x = nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect", bias=False), torch.randn(1, 2, 4, 4)
+    assert torch.equal(_compat.convolve(layer, x, -layer.weight, None), -layer(x))
+
+
+def test_the_class_of_a_parametrized_module():
+    _compat.parametrize_class(layer := nn.BatchNorm1d(2))
+    assert (type(layer).__name__, type(layer).__bases__) == ("ParametrizedBatchNorm1d", (nn.BatchNorm1d,))
+
+
+def test_fuser_methods():
+    assert _compat.fuser_methods()[nn.Conv2d, nn.BatchNorm2d] is torch.ao.quantization.fuse_conv_bn
+
+
+def test_kinds_of_tensor():
+    x, gradients = torch.ones(2, requires_grad=True), []
+    assert (_compat.version(x + 1), _compat.version((x + 1).add_(1))) == (0, 1)
+    y = x * 2
+    y.register_hook(gradients.append)
+    torch.autograd.grad(y.sgn().sum(), x, retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert [_compat.is_zero_tensor(one) for one in (x, gradients[0])] == [False, True]
+    assert [_compat.has_storage(one) for one in (x, gradients[1])] == [True, False]
+    with torch._subclasses.FakeTensorMode():
+        assert isinstance(torch.ones(2), _compat.FakeTensor)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_what_a_checkpointed_function_sees(reentrant, keep):
+    runs = []
+
+    def function(x):
+        hidden = _compat.innermost_saved_tensor_hooks() is None and _compat.forward_grad_enabled()
+        runs.append((hidden, _compat.backward_id(), _compat.running_node_number()))
+        if len(runs) == 2:
+            assert _compat.backward_keeps_graph() == keep
+        return x.sin()
+
+    assert (_compat.innermost_saved_tensor_hooks(), _compat.forward_grad_enabled()) == (None, True)
+    start = _compat.next_node_number()
+    y = checkpoint(function, torch.ones((), requires_grad=True), use_reentrant=reentrant)
+    stop = _compat.next_node_number()
+    (y * 2).backward(retain_graph=keep)
+    assert runs[0] == (False, -1, None)
+    assert runs[1][1] != -1
+    assert start <= runs[1][2] < stop
+
+
+def test_the_innermost_saved_tensor_hooks():
+    with torch.autograd.graph.save_on_cpu(), torch.autograd.graph.saved_tensors_hooks(abs, print):
+        assert tuple(_compat.innermost_saved_tensor_hooks()) == (abs, print)
+
+
+def test_modes_and_transforms():
+    def seen():
+        return _compat.dispatch_mode_count(), _compat.under_torch_func(), _compat.dual_level()
+
+    assert seen() == (0, False, -1)
+    with FlopCounterMode(display=False), forward_ad.dual_level():
+        assert seen() == (1, False, 0)
+        with _compat.without_dispatch_modes():
+            assert seen() == (0, False, 0)
+    assert torch.vmap(lambda x: x + seen()[1])(torch.zeros(1)) == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_exporting_is_told_from_compiling(strict):
+    class Model(nn.Module):
+        def forward(self, x):
+            return x + int(_compat.is_exporting())
+
+    x = torch.zeros(1)
+    assert torch.export.export(Model(), (x,), strict=strict).module()(x) == 1
+    assert torch.compile(Model(), backend="eager", fullgraph=True)(x) == 0
+
+
+def test_inductor_still_has_the_passes_that_reorder():
+    from torch._inductor import config
+
+    with config.patch(reorder_for_peak_memory=True):
+        _compat.keep_operator_order()
+        assert not config.reorder_for_peak_memory
