@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from syncnorm import binary, functional
+    from syncnorm.batchnorm.memory import low_memory
     from syncnorm.batchnorm.modules import SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d
     from syncnorm.batchnorm.recompute import recompute_stats
     from syncnorm.batchnorm.scope import local
@@ -31,6 +32,7 @@ _HOMES = {
     "describe": "conversion.description",
     "init": "comm",
     "local": "batchnorm.scope",
+    "low_memory": "batchnorm.memory",
     "recompute_stats": "batchnorm.recompute",
     "revert": "conversion.convert",
     "unpickle_layer": "conversion.counterparts",
@@ -50,6 +52,7 @@ __all__ = [
     "functional",
     "init",
     "local",
+    "low_memory",
     "recompute_stats",
     "revert",
 ]

@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from syncnorm import _compat, tracing
 from syncnorm._compat import backward_id, has_storage
-from syncnorm.batchnorm import higher_order
+from syncnorm.batchnorm import higher_order, memory
 from syncnorm.batchnorm.checks import Options, Settings, Tensors
 from syncnorm.batchnorm.member import Member
 from syncnorm.batchnorm.moments import moments_of, update_running
@@ -67,6 +67,8 @@ def batch_norm(tensors: Tensors, options: Options, member: Member | None) -> Ten
     if is_grad_enabled() and plan.differentiable:
         call: list[Any] = [plan, exchanges, tensors, addresses, writing]
         y, saved = _BatchNorm.apply(x, weight, bias, residual, call), call[-1]
+        if memory.current.block is not None and residual is None:
+            memory.current.block.note_output(y, x, tensors[4], saved, plan.settings)
     else:
         y, saved, _ = plan.forward(exchanges, tensors, addresses, writing, member is not None)
     if writing:
