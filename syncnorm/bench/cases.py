@@ -13,7 +13,10 @@ FUNCTION = "syncnorm function"
 COMPILED = "syncnorm compiled"
 UNFUSED = "syncnorm unfused"
 SILENT = "syncnorm, no exchange"
+LOW_MEMORY = "syncnorm, low_memory()"
 TORCH = "torch"
+CHECKPOINTED = "torch, checkpointed"
+INPLACE_ABN = "InPlace-ABN"
 TORCH_COMPILED = "torch compiled"
 TORCH_WAITING = "torch, kept in step"
 TORCH_SYNC = "torch SyncBatchNorm"
@@ -66,6 +69,11 @@ CURVE_INPUTS: dict[str, list[Shape]] = {
         (128, 40, 40), (64, 20, 20), (80, 20, 20), (128, 20, 20), (256, 20, 20),
     ],
 }  # fmt: skip
+TORCHVISION_NAMES = {
+    "DenseNet-121": "densenet121",
+    "EfficientNet-B0": "efficientnet_b0",
+    "MobileNetV2": "mobilenet_v2",
+}
 LRN_INPUTS = {"AlexNet": [(96, 55, 55), (256, 27, 27)], "GoogLeNet": [(64, 57, 57), (192, 57, 57)]}
 USUAL = (256, 56, 56)  # timed at a usual size and at ten times that
 MIDDLING = (8, 256, 28, 28)
@@ -187,6 +195,14 @@ def _step(scope: Scope) -> Iterator[Case]:
         yield Case("step", scope.images(batch), dtype, layout, contenders, TUNED)
 
 
+def _memory(scope: Scope) -> Iterator[Case]:
+    contenders = (OURS, LOW_MEMORY, TORCH, CHECKPOINTED)
+    yield Case("memory", scope.images(4), contenders=(*contenders, INPLACE_ABN), network=TUNED)
+    for network in TORCHVISION_NAMES:
+        yield Case("memory", scope.images(4), contenders=contenders, network=network)
+    yield Case("memory", scope.images(2, 640), contenders=contenders, network="YOLO11n")
+
+
 def _graphs(scope: Scope) -> Iterator[Case]:
     if scope.gpu and scope.ranks == 1:
         for batch, (dtype, layout) in product((2, 64) if scope.full else (2,), COMMON_VARIANTS):
@@ -229,6 +245,7 @@ SUITES = {
     "sizes": Suite(_sizes, 0.1, quick=True),
     "lrn": Suite(_lrn, 0.1, quick=True),
     "step": Suite(_step, 30, quick=True),
+    "memory": Suite(_memory, 5),
     "startup": Suite(_startup, 0),
     "scaling": Suite(_scaling, 1, memory=False),
     "binary": Suite(_binary, 2, memory=False),

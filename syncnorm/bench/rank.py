@@ -10,7 +10,7 @@ from datetime import date
 
 import torch
 
-from syncnorm.bench import layers, results, startup, steps, timing
+from syncnorm.bench import layers, memory, results, startup, steps, timing
 from syncnorm.bench.cases import COMPILED, PASSES, SUITES, TORCH_COMPILED, Case, Scope, select
 from syncnorm.bench.request import Request
 from syncnorm.bench.team import Team
@@ -23,6 +23,7 @@ def run(request: Request) -> int:
     """Returns this process's rank."""
     warnings.filterwarnings("ignore", module=r"torch|fairscale|brevitas")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that finds peak memory logs every start
+    os.environ.setdefault("YOLO_OFFLINE", "true")  # or importing Ultralytics looks for a network
     team = Team(request.device)
     torch.manual_seed(team.rank)
     torch.backends.cudnn.benchmark = True
@@ -55,7 +56,7 @@ def _measure(team: Team, request: Request, suite: str, case: Case) -> dict[str, 
     gc.collect()
     gc.freeze()
     team.touch_heap(32 * case.bytes)
-    contender = layers.contender if case.feature in PASSES else steps.contender
+    contender = (layers if case.feature in PASSES else memory if suite == "memory" else steps).contender
     builders = {name: functools.partial(contender, team, case, name) for name in case.contenders}
     seconds = SUITES[suite].seconds if request.full else min(SUITES[suite].seconds / 3, 4)
     if team.gpu:

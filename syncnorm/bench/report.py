@@ -29,6 +29,13 @@ _SECTIONS = {
         "`convert(model, fuse=True)`; torch is local batch norm. bfloat16 is autocast. *Kept in step*, "
         "torch's layer also waits for the other ranks in each direction, and uses nothing that they send.",
     ),
+    "memory": (
+        "Memory",
+        "Training steps without DDP, in float32. syncnorm is `convert(model, fuse=True)`, and torch is the "
+        "unconverted model. *Held* is what the forward leaves for backward, and *peak* the most in the whole "
+        "step, gradients included; both leave out the weights and the optimizer's state. Checkpointing wraps "
+        "each block of up to four batch norms. InPlace-ABN replaces each batch norm that a ReLU follows.",
+    ),
     "graphs": (
         "Whole steps as CUDA graphs",
         "The same steps, captured and replayed, so that only the GPU's time counts. syncnorm is on NCCL.",

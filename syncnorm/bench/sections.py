@@ -120,6 +120,26 @@ def _sizes(datasets: list[Data]) -> str:
     return paragraphs(_plain(datasets), table(header, growth))
 
 
+def _memory(datasets: list[Data]) -> str:
+    def cell(row: Row, name: str, key: str, text: Callable[[float | None], str]) -> str:
+        value = row.value(name, key)
+        share = None if name == TORCH else divide(value, row.value(TORCH, key))
+        return text(value) + (f" ({times(share)})" if share else "")
+
+    columns = {"held_bytes": size, "peak_bytes": size, "seconds": duration}
+    lines = (
+        (
+            row.case.network,
+            "x".join(map(str, row.case.shape)),
+            name,
+            *(cell(row, name, *c) for c in columns.items()),
+        )
+        for row in rows_of(datasets, "memory")
+        for name in row.results
+    )
+    return table(("network", "images", "contender", "held", "peak", "step"), lines)
+
+
 def _startup(datasets: list[Data]) -> str:
     lines = (
         (row.case.name, name, *(duration(row.value(name, cache)) for cache in ("cold", "warm")))
@@ -206,6 +226,7 @@ _TABLES = {
     "layers": _layers,
     "activations": _layers,
     "sizes": _sizes,
+    "memory": _memory,
     "startup": _startup,
     "scaling": _scaling,
 }

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import syncnorm
 from syncnorm import comm
+from syncnorm._compat import convolve
 from syncnorm.bench import cases, layers, models, peers, reference
 from syncnorm.bench.cases import Case
 from syncnorm.bench.team import Team
@@ -116,7 +117,7 @@ class _ReferenceConvolution(nn.Conv2d):
         self.fraction = ratio
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, reference.binarize(self.weight, self.fraction), None)
+        return convolve(self, input, reference.binarize(self.weight, self.fraction), None)
 
 
 @functools.lru_cache(maxsize=4)

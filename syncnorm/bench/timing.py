@@ -154,16 +154,21 @@ def _rounded(value: float, digits: int) -> float:
 
 
 def _peak_bytes(team: Team, contender: Contender) -> int:
-    """The most that one call holds from torch's allocator, beyond what was there before."""
     with contender.context():
-        if team.gpu:
-            torch.cuda.reset_peak_memory_stats(team.device)
-            before = torch.cuda.memory_allocated(team.device)
-            contender.run()
-            return torch.cuda.max_memory_allocated(team.device) - before
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            contender.run()
+        return allocations(team, contender.run)[0]
+
+
+def allocations(team: Team, run: Callable[[], Any]) -> tuple[int, int]:
+    """The most that a call takes from torch's allocator, and what it still holds while its result lives."""
+    if team.gpu:
+        torch.cuda.reset_peak_memory_stats(team.device)
+        before, _result = torch.cuda.memory_allocated(team.device), run()
+        peak, held = torch.cuda.max_memory_allocated(team.device), torch.cuda.memory_allocated(team.device)
+        return peak - before, held - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        _result = run()
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events), initial=0))
+    totals = list(accumulate((event.nbytes() for event in events), initial=0))
+    return max(totals), totals[-1]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import syncnorm
-from syncnorm.bench import cases, layers, models, rank, steps
+from syncnorm.bench import cases, layers, memory, models, rank, steps
 from syncnorm.bench.cases import FUNCTION, OURS, TORCH, Case
 from syncnorm.bench.request import Request
 from syncnorm.bench.results import OUT_OF_TIME, Row
@@ -112,3 +112,13 @@ def test_the_control_waits_twice_in_each_layer_and_keeps_local_statistics(team, 
     before = sum(channel.count for channel in channels)
     contender.run()
     assert sum(channel.count for channel in channels) - before == 2 * 5
+
+
+def test_memory_is_counted_for_each_contender(team, monkeypatch):
+    monkeypatch.setitem(models._RESNETS, cases.TUNED, ((1, 1), (1, 3, 1), 4))
+    case, held = Case("memory", (2, 3, 64, 64), network=cases.TUNED), []
+    for name in cases.CHECKPOINTED, cases.LOW_MEMORY, TORCH:
+        contender = memory.contender(team, case, name)
+        assert error_of(contender) < 1e-4
+        held.append(contender.facts["held_bytes"])
+    assert case.bytes < held[0] < held[1] < 0.9 * held[2]
