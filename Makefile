@@ -12,11 +12,11 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 # The multi-rank tests on a system's Open MPI, such as Debian's openmpi-bin.
-OPENMPI_TESTS ?= test_on_ranks or test_failing_jobs or test_healthy_jobs or test_launch
+OPENMPI_TESTS ?= tests/ranks tests/comm/test_failing_jobs.py tests/comm/test_healthy_jobs.py tests/cli/test_launch.py
 test-openmpi: $(VENV)/.dev
 	MPI4PY_LIBMPI=libmpi.so.40 OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
 	SYNCNORM_TEST_MPIEXEC="mpirun.openmpi --oversubscribe" \
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -k "$(OPENMPI_TESTS)" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(OPENMPI_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from syncnorm import comm  # noqa: F401  (light, and must see a failing rank's exit from the start)
+from syncnorm import comm  # noqa: F401  (light; scripts catch `syncnorm.comm.JobError`)
 
 __version__ = "0.1.0"
 

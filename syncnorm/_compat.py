@@ -1,5 +1,6 @@
 """The private torch names that the package uses. tests/test_compat.py pins what each one does."""
 
+import json
 import sys
 from functools import partial
 from operator import attrgetter
@@ -20,6 +21,32 @@ current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 TORCH_LIBRARY: str = _C.__file__
 
 # Processes
+
+# `.default_pg` is `dist.group.WORLD` in half the time, and `.pg_map` holds the groups that are alive.
+process_groups: Any = torch.distributed.distributed_c10d._world
+default_store: Any = torch.distributed.distributed_c10d._get_default_store
+# torch's flight recorders, which log the latest collectives. Builds without NCCL lack the second.
+_RECORDERS = {"gloo": _C._distributed_c10d._dump_fr_trace_json}
+if hasattr(_C._distributed_c10d, "_dump_nccl_trace_json"):
+    _RECORDERS["nccl"] = _C._distributed_c10d._dump_nccl_trace_json
+
+
+def collective_progress() -> tuple[bytes, ...]:
+    """Changes whenever a collective starts or ends. Takes microseconds and makes no CUDA call."""
+    return tuple(dump(includeCollectives=False) for dump in _RECORDERS.values())
+
+
+def default_group_collectives() -> dict[str, list[tuple[int, str]]]:
+    """For each backend, the default group's latest collectives: the number, and the name of a pending one."""
+    return {
+        backend: [
+            (entry["collective_seq_id"], "" if entry["retired"] else entry["profiling_name"].split(":")[-1])
+            for entry in json.loads(dump(includeCollectives=True)).get("entries", ())
+            if entry["process_group"][1] == "default_pg" and not entry["is_p2p"]
+        ]
+        for backend, dump in _RECORDERS.items()
+    }
+
 
 # Layers. They also override `_check_input_dim`, `_load_from_state_dict` and `_replicate_for_data_parallel`.
 

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.support.ranks"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -19,13 +21,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: needs minutes, root or much memory; runs with --slow")
-
-
-def pytest_ignore_collect(collection_path, config):
-    # Importing these starts MPI, which leaves variables behind that break the jobs other tests launch.
-    if collection_path.name == "ranks" and not config.getoption("--with-mpi"):
-        return True
-    return None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from syncnorm import comm
-from syncnorm.comm import mpi_library, placement
+from syncnorm.comm import mpi, placement
 
 Value = TypeVar("Value")
 
@@ -45,7 +45,7 @@ class Team:
         self.oversubscribed = self.size > min(len(cores), len(gpus))
         # MPI releases the ranks within microseconds of each other, but it spins.
         if world.transport == "mpi" and not self.oversubscribed:
-            self._mpi = mpi_library.load().COMM_WORLD
+            self._mpi = mpi.load().COMM_WORLD
         self._touched = 0
         self._most_touched = min(4 << 30, psutil.virtual_memory().available // (2 * world.local_size))
         # Freed memory stays in the heap, so no contender's outputs are page-faulted in anew.
@@ -106,7 +106,7 @@ class Team:
         versions = {name: installed[name] for name in sorted(installed) if re.fullmatch(_PACKAGES, name)}
         versions["Python"] = platform.python_version()
         if self.transport == "mpi":
-            vendor, release = mpi_library.load().get_vendor()
+            vendor, release = mpi.load().get_vendor()
             versions[vendor] = ".".join(map(str, release))
         if self.gpu:
             card = torch.cuda.get_device_properties(self.device)

@@ -1,4 +1,8 @@
-"""The command line. Every rank's start passes through this package, so importing it loads nothing."""
+"""The command line. Every rank's start passes through this package, so importing it loads little."""
+
+import sys
+
+from syncnorm.comm.errors import JobError
 
 
 class LaunchError(Exception):
@@ -6,6 +10,13 @@ class LaunchError(Exception):
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("syncnorm: the command line is not supported on Windows. Use WSL.")
     from syncnorm.cli.app import app
+    from syncnorm.cli.output import say
 
-    app(prog_name="syncnorm")
+    try:
+        app(prog_name="syncnorm")
+    except (LaunchError, JobError) as error:
+        say(str(error))
+        sys.exit(2)

@@ -22,8 +22,8 @@ from syncnorm.bench.request import Request
 from syncnorm.bench.results import Data
 from syncnorm.bench.tables import show
 from syncnorm.cli import machine
+from syncnorm.cli.output import say
 from syncnorm.cli.process import Guarded, exit_code, python_module
-from syncnorm.cli.supervisor import say
 from syncnorm.comm.environment import detect_launch
 from syncnorm.comm.placement import usable_cores
 

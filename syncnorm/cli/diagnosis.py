@@ -15,6 +15,15 @@ _TOLERANCE = 1e-4  # float32 rounding is near 1e-6 here, and unsynchronized stat
 _SLOW_SECONDS = 1e-3
 
 
+class Trial(NamedTuple):
+    """One transport, tried on one rank."""
+
+    error: float
+    running_statistics: list[float]
+    exchange_seconds: float
+    failure: str | None = None
+
+
 class Record(NamedTuple):
     rank: int
     host: str
@@ -27,9 +36,7 @@ class Record(NamedTuple):
     software: str
     transport: str
     kernel_failure: str | None
-    error: float | None
-    moving_statistics: list[float]
-    exchange_seconds: float | None
+    trials: dict[str, Trial]
 
 
 class Finding(NamedTuple):
@@ -53,11 +60,25 @@ def _problems(records: list[Record]) -> Iterator[Finding]:
         ranks = name_ranks(record.rank for record in records if record.kernel_failure == failure)
         fix = 'a GPU needs `pip install "syncnorm[cuda12]"` or [cuda13], as torch.version.cuda says'
         yield Finding(True, f"the kernels do not run on {ranks}: {failure}", fix)
-    fix = "try another MPI, or init(transport='torch'); do not train on this set-up"
-    if ranks := _ranks(records, lambda record: record.error is not None and not record.error < _TOLERANCE):
-        yield Finding(True, f"the results on {ranks} are not those of the whole batch", fix)
-    if ranks := _ranks(records, lambda record: record.moving_statistics != first.moving_statistics):
-        yield Finding(True, f"the moving statistics on {ranks} are not rank 0's", fix)
+    for name in first.trials:
+        yield from _transport_problems(name, {record.rank: record.trials[name] for record in records})
+
+
+def _transport_problems(name: str, trials: dict[int, Trial]) -> Iterator[Finding]:
+    fix = "try another MPI, or the other --transport; do not train on this set-up"
+    if failed := {rank: trial.failure for rank, trial in trials.items() if trial.failure}:
+        fix = "see NCCL_DEBUG=INFO; in Slurm, --gpus-per-task can hide NCCL's peers, so use --gpus-per-node"
+        yield Finding(True, f"{name} fails on {name_ranks(failed)}: {failed[min(failed)]}", fix)
+    elif wrong := [rank for rank, trial in trials.items() if not trial.error < _TOLERANCE]:
+        yield Finding(
+            True, f"over {name}, the results on {name_ranks(wrong)} are not those of the whole batch", fix
+        )
+    elif wrong := [
+        rank for rank in trials if trials[rank].running_statistics != trials[0].running_statistics
+    ]:
+        yield Finding(
+            True, f"over {name}, the running statistics on {name_ranks(wrong)} are not rank 0's", fix
+        )
 
 
 def _warnings(records: list[Record]) -> Iterator[Finding]:
@@ -99,7 +120,9 @@ def _warnings(records: list[Record]) -> Iterator[Finding]:
             "use `syncnorm launch` or `mpirun --bind-to none`; in Slurm, raise --cpus-per-task",
         ),
         (
-            lambda record: (record.exchange_seconds or 0) > _SLOW_SECONDS,
+            lambda record: (
+                min((one.exchange_seconds for one in record.trials.values()), default=0) > _SLOW_SECONDS
+            ),
             "an exchange takes over 1 ms, and each layer makes two a step",
             'use an MPI built for this network, on idle hosts, or process_group="node"',
         ),
@@ -121,13 +144,20 @@ def show(records: list[Record], findings: list[Finding]) -> None:
     console.print(table, "")
     problems = sum(finding.is_problem for finding in findings)
     if not problems and len(records) > 1:
-        error = max(record.error or 0 for record in records)
+        error = max(trial.error for record in records for trial in record.trials.values())
         console.print(
             f"synchronized: {len(records)} ranks with different data are within {error:.0e} of float64 on "
-            "the whole batch, forward and backward, and their moving statistics are identical"
+            "the whole batch, forward and backward, and their running statistics are identical"
         )
-    if seconds := max(record.exchange_seconds or 0 for record in records):
-        console.print(f"exchange: {seconds * 1e6:.1f} us for {EXCHANGE_DOUBLES} doubles (median)")
+        seconds = {
+            name: max(one.trials[name].exchange_seconds for one in records) for name in records[0].trials
+        }
+        for name in seconds:
+            console.print(
+                f"exchange over {name}: {seconds[name] * 1e6:.1f} us for {EXCHANGE_DOUBLES} doubles"
+            )
+        if len(seconds) > 1:
+            console.print(f"faster here: --transport {min(seconds, key=seconds.__getitem__)}")
     for finding in findings:
         kind, colour = ("problem", "red") if finding.is_problem else ("warning", "yellow")
         console.print(f"{kind}: {finding.text}\n  fix: {finding.fix}", style=colour)

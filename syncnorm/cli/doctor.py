@@ -4,7 +4,8 @@ import shutil
 import sys
 
 from syncnorm.cli import LaunchError, machine
-from syncnorm.cli.launch import Request, start
+from syncnorm.cli.launch import launch
+from syncnorm.comm import shutdown
 from syncnorm.comm.environment import detect_launch
 from syncnorm.comm.errors import JobError
 
@@ -12,16 +13,20 @@ from syncnorm.comm.errors import JobError
 def doctor() -> None:
     """Check MPI, devices and cores, and prove that ranks synchronize. Run it alone or under a launcher."""
     try:
-        launch = detect_launch()
+        outer = detect_launch()
         # An interactive Slurm shell is a step of one task, and no launcher of ours.
-        code = _start_job() if launch.size == 1 and launch.launcher in ("none", "srun") else _examine_rank()
+        if outer.size == 1 and outer.launcher in ("none", "srun"):
+            return _start_job()
+        healthy = _examine_rank()
     except (LaunchError, JobError) as error:
         print(f"problem: {error}", file=sys.stderr, flush=True)
-        code = 1
-    raise SystemExit(code)  # sys.exit would count as a crash of this rank, and print a traceback
+        healthy = False
+    if not healthy:
+        shutdown.fail(1)  # with no traceback
+        sys.exit(1)
 
 
-def _start_job() -> int:
+def _start_job() -> None:
     library = machine.find_library()
     on_path = shutil.which("mpirun")
     if on_path and not machine.belongs_to(on_path, library):
@@ -30,16 +35,15 @@ def _start_job() -> int:
             "  fix: start jobs with `syncnorm launch`, or point MPI4PY_LIBMPI at that mpirun's library.",
             flush=True,
         )
-    ranks = max(2, machine.count_gpus())
-    return start(Request(["syncnorm", "doctor"], is_module=True, ranks=ranks, label=False))
+    launch(["syncnorm", "doctor"], ranks=max(2, machine.count_gpus()), module=True, label=False)
 
 
-def _examine_rank() -> int:
+def _examine_rank() -> bool:
     from syncnorm.cli import diagnosis, examination
 
     world, records = examination.examine()
     findings = diagnosis.diagnose(records)
     if world.rank == 0:
         diagnosis.show(records, findings)
-    examination.wait_for_all()  # the first rank to fail ends the job, and the report with it
-    return int(any(finding.is_problem for finding in findings))
+    examination.gather(None)  # the first rank to fail ends the job, and the report with it
+    return not any(finding.is_problem for finding in findings)

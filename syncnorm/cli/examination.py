@@ -1,10 +1,11 @@
 """What `syncnorm doctor` measures on each rank."""
 
+import math
 import os
 import platform
 import socket
 import statistics
-import time
+import timeit
 from importlib.metadata import version
 from typing import Any
 
@@ -14,11 +15,11 @@ import torch.distributed as dist
 import syncnorm
 from syncnorm import comm
 from syncnorm.cli import machine
-from syncnorm.cli.diagnosis import EXCHANGE_DOUBLES, Record
-from syncnorm.comm import placement
+from syncnorm.cli.diagnosis import EXCHANGE_DOUBLES, Record, Trial
+from syncnorm.comm import discovery, placement
 
 _CHANNELS = 4
-_TIMED_EXCHANGES = 200
+_BURST = 20  # exchanges in one timing, since NCCL's are queued
 
 
 def examine() -> tuple[comm.World, list[Record]]:
@@ -28,8 +29,7 @@ def examine() -> tuple[comm.World, list[Record]]:
     gpu = torch.cuda.get_device_properties(world.device) if on_gpu else None
     failure = _kernel_failure(world.device)
     # A rank whose kernels fail would leave the others waiting in the layer.
-    healthy = not any(_gather(failure))
-    error, moving = _prove(world) if healthy else (None, [])
+    trials = {} if any(gather(failure)) else {name: _try(name, world) for name in transports(world)}
     record = Record(
         rank=world.rank,
         host=socket.gethostname(),
@@ -42,21 +42,29 @@ def examine() -> tuple[comm.World, list[Record]]:
         software=_software(),
         transport=_transport(world),
         kernel_failure=failure,
-        error=error,
-        moving_statistics=moving,
-        exchange_seconds=_time_exchange(world.device) if healthy else None,
+        trials=trials,
     )
-    return world, _gather(record)
+    return world, gather(record)
 
 
-def wait_for_all() -> None:
-    _gather(None)
-
-
-def _gather(value: Any) -> list[Any]:
+def gather(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def transports(world: comm.World) -> list[str]:
+    """The job's own. With a GPU for each rank of an MPI job both, because either may be the faster."""
+    both = discovery.mpi_jobs and "nccl" in dist.get_backend_config()
+    return ["mpi", "torch"] if both else [world.transport] if world.transport else []
+
+
+def _try(transport: str, world: comm.World) -> Trial:
+    try:
+        with comm.force(transport):
+            return Trial(*_prove(world), _time_exchange(comm.connect(transport), world.device))
+    except RuntimeError as error:
+        return Trial(math.nan, [], 0, f"{type(error).__name__}: {error}")
 
 
 def _software() -> str:
@@ -104,7 +112,7 @@ def _results(layer: Any, values: torch.Tensor, gradient: torch.Tensor) -> list[t
 
 
 def _prove(world: comm.World) -> tuple[float, list[float]]:
-    """The largest difference from float64 PyTorch on all ranks' data, and the moving statistics."""
+    """The largest difference from float64 PyTorch on all ranks' data, and the running statistics."""
     ours = [result.cpu() for result in _run_layer(*_shard(world.rank), world.device)]
     values, gradients = zip(*map(_shard, range(world.size)), strict=True)
     whole = _results(
@@ -116,15 +124,12 @@ def _prove(world: comm.World) -> tuple[float, list[float]]:
     return errors.max().item(), torch.cat(ours[2:]).tolist()
 
 
-def _time_exchange(device: torch.device) -> float | None:
-    if (group := comm.resolve(None)) is None:
-        return None
+def _time_exchange(group: comm.Group, device: torch.device) -> float:
     exchange = group.exchange("doctor", "forward", EXCHANGE_DOUBLES)
-    seconds = []
-    for _ in range(_TIMED_EXCHANGES):
-        began = time.perf_counter()
-        message = exchange.open(device)
-        if message.allreduce() is None:
-            message.first()
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds)
+
+    def burst() -> None:
+        for _ in range(_BURST):
+            exchange.open(device).allreduce()
+        exchange.open(device).first()
+
+    return statistics.median(timeit.repeat(burst, number=1, repeat=11)) / _BURST

@@ -1,39 +1,27 @@
 """`syncnorm launch`: checks the request, builds one mpiexec or srun command, and supervises it."""
 
+import itertools
 import os
 import re
 import shlex
+import socket
 import sys
-from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from syncnorm.cli import LaunchError, machine, starters
-from syncnorm.cli.hosts import Host, parse_list, place, read_file
+from syncnorm.cli.hosts import parse_list, place, read_file
+from syncnorm.cli.output import say
 from syncnorm.cli.process import python_module
-from syncnorm.cli.supervisor import Supervisor, say
+from syncnorm.cli.supervisor import Supervisor
 from syncnorm.cli.task import Task
+from syncnorm.comm import network
 from syncnorm.comm.environment import detect_launch
-from syncnorm.comm.errors import JobError
 
-GRACE_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class Request:
-    program: list[str]
-    is_module: bool = False
-    ranks: int | None = None
-    hosts: list[Host] = field(default_factory=list)
-    bind: bool = False
-    label: bool = True
-    log_folder: Path | None = None
-    grace: float = GRACE_SECONDS
-    mpiexec: str | None = None
-    extra: list[str] = field(default_factory=list)
-    dry_run: bool = False
+Transport = StrEnum("Transport", ["auto", "mpi", "torch"])
 
 
 def launch(
@@ -49,6 +37,9 @@ def launch(
         str | None, typer.Option("--hosts", "-H", metavar="A:4,B:4", help="Hosts, with optional slots.")
     ] = None,
     hostfile: Annotated[Path | None, typer.Option(help="A host file of MPICH or Open MPI.")] = None,
+    transport: Annotated[
+        Transport | None, typer.Option(envvar="SYNCNORM_TRANSPORT", help="What the layers exchange on.")
+    ] = None,
     bind: Annotated[bool, typer.Option("--bind", help="Pin each rank to its share of the cores.")] = False,
     label: Annotated[bool, typer.Option(help="Start each line of output with its rank.")] = True,
     log_dir: Annotated[
@@ -56,7 +47,7 @@ def launch(
     ] = None,
     grace: Annotated[
         int, typer.Option(min=0, help="Seconds that ranks get to stop after Ctrl-C or SIGTERM.")
-    ] = GRACE_SECONDS,
+    ] = 30,
     mpiexec: Annotated[
         str | None,
         typer.Option(envvar="SYNCNORM_MPIEXEC", metavar="PROGRAM", help="Use this mpiexec, even in Slurm."),
@@ -65,78 +56,68 @@ def launch(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command, and start no rank.")] = False,
 ) -> None:
     """Run a script on several ranks. Everything after SCRIPT goes to the script unchanged."""
-    try:
-        if not module:
-            _check_script(program[0])
-        request = Request(
-            program=program,
-            is_module=module,
-            ranks=ranks,
-            hosts=_read_hosts(host_list, hostfile),
-            bind=bind,
-            label=label,
-            log_folder=log_dir,
-            grace=grace,
-            mpiexec=mpiexec,
-            extra=_split(mpi_args),
-            dry_run=dry_run,
-        )
-        code = start(request)
-    except (LaunchError, JobError) as error:
-        say(str(error))
-        code = 2
-    raise typer.Exit(code)
-
-
-def start(request: Request) -> int:
-    """Runs the job to its end, and returns its exit code."""
     outer = detect_launch()
     if outer.size > 1 and outer.launcher != "env" and "SLURM_PTY_PORT" not in os.environ:
         raise LaunchError(
             f"this is already rank {outer.rank} of {outer.size} under {outer.launcher}, and every rank would "
             "start a job of its own. Run `syncnorm launch` once, with no mpirun, srun or torchrun in front"
         )
-    gpus = machine.count_gpus()
+    if not module:
+        _check_script(program[0])
+    if host_list is not None and hostfile:
+        raise LaunchError("give --hosts or --hostfile, not both")
+    hosts = read_file(hostfile) if hostfile else [] if host_list is None else parse_list(host_list)
+    library, gpus, extra = machine.find_library(), machine.count_gpus(), _split(mpi_args)
     environment = {"PYTHONUNBUFFERED": "1"} | os.environ.copy()
-    ranks, starter = _choose_starter(request, gpus, environment)
-    if request.bind and not (starter.leaves_unbound and sys.platform == "linux"):
+    in_slurm = bool(environment.get("SLURM_JOB_ID")) and not hosts
+    placed = place(hosts, ranks, max(gpus, 1)) if hosts else {}
+    ranks = sum(placed.values()) or ranks or _default_ranks(gpus, in_slurm)
+    starter, visible = (
+        starters.srun(library, ranks, extra, environment) if in_slurm and not mpiexec else None,
+        None,
+    )
+    if not starter:
+        visible = environment.pop("CUDA_VISIBLE_DEVICES", None)  # mpiexec would pass it to every host
+        found = machine.find_mpiexec(library, mpiexec)
+        starter = starters.mpiexec(found, library, ranks, placed, extra, environment)
+    if bind and not (starter.leaves_unbound and sys.platform == "linux"):
         raise LaunchError("--bind needs Linux, and cannot add to srun's binding or one given to mpiexec")
     task = Task(
-        job=str(os.getpid()),
-        program=request.program,
-        is_module=request.is_module,
+        job=os.getpid(),
+        program=program,
+        is_module=module,
         folder=os.getcwd(),
-        label=request.label and ranks > 1,
-        log_folder=str(request.log_folder.absolute()) if request.log_folder else None,
-        cores="pin" if request.bind else "share" if starter.leaves_unbound else "leave",
+        label=label and ranks > 1,
+        log_folder=str(log_dir.absolute()) if log_dir else None,
+        cores="pin" if bind else "share" if starter.leaves_unbound else "leave",
         disguises=starter.disguises,
+        first_host=_first_host(placed, in_slurm),
+        port=network.reserved_port().getsockname()[1],
+        first_ranks=list(itertools.accumulate(placed.values(), initial=0))[:-1],
+        variables={"SYNCNORM_TRANSPORT": transport} if transport else {},
+        visible_gpus={} if visible is None else {socket.gethostname(): visible},
     )
     command = [*starter.command, *python_module("syncnorm.cli.rank", *task.encode())]
-    if request.dry_run:
-        print(f"# The last argument encodes what each of the {ranks} ranks runs: {request.program!a}")
+    if dry_run:
+        print(f"# The last argument encodes what each of the {ranks} ranks runs: {program!a}")
         print(shlex.join(command))
-        return 0
-    return Supervisor(task.job, starter.carriers, request.grace).run(command, environment)
+    else:
+        raise typer.Exit(Supervisor(ranks, starter.carriers, grace).run(command, environment))
 
 
-def _choose_starter(request: Request, gpus: int, environment: dict[str, str]) -> tuple[int, starters.Starter]:
-    library = machine.find_library()
-    in_slurm = bool(environment.get("SLURM_JOB_ID")) and not request.hosts
-    placed = place(request.hosts, request.ranks, max(gpus, 1)) if request.hosts else {}
-    ranks = sum(placed.values()) or request.ranks or (starters.slurm_tasks(environment) if in_slurm else None)
-    if ranks is None:
-        nodes = int(environment.get("SLURM_JOB_NUM_NODES", 1))
-        ranks = nodes * (int(environment.get("SLURM_GPUS_ON_NODE", gpus)) or 1)
-        if ranks == nodes:
-            say("no second GPU here, so one rank a machine; -n starts more")
-    if (
-        in_slurm
-        and not request.mpiexec
-        and (step := starters.srun(library, ranks, request.extra, environment))
-    ):
-        return ranks, step
-    program = machine.find_mpiexec(library, request.mpiexec)
-    return ranks, starters.mpiexec(program, library, ranks, placed, request.extra, environment)
+def _default_ranks(gpus: int, in_slurm: bool) -> int:
+    if in_slurm and (tasks := starters.slurm_tasks(os.environ)):
+        return tasks
+    gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", gpus))
+    if gpus <= 1:
+        say("no second GPU here, so one rank a machine; -n starts more")
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) * max(gpus, 1)
+
+
+def _first_host(placed: dict[str, int], in_slurm: bool) -> str:
+    """Rank 0's. Schedulers other than Slurm run their job scripts there."""
+    names = machine.ask(["scontrol", "show", "hostnames"]).split() if in_slurm else list(placed)
+    return names[0] if names and names[0] not in ("localhost", network.LOOPBACK) else socket.gethostname()
 
 
 def _check_script(name: str) -> None:
@@ -146,14 +127,6 @@ def _check_script(name: str) -> None:
         )
     if not os.path.isfile(name):
         raise LaunchError(f"there is no script {name!r} in {os.getcwd()}. For a module, add -m")
-
-
-def _read_hosts(host_list: str | None, hostfile: Path | None) -> list[Host]:
-    if host_list is not None and hostfile:
-        raise LaunchError("give --hosts or --hostfile, not both")
-    if hostfile:
-        return read_file(hostfile)
-    return [] if host_list is None else parse_list(host_list)
 
 
 def _split(options: str) -> list[str]:

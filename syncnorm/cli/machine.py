@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from syncnorm.cli import LaunchError
+from syncnorm.comm.placement import mpi_vendor
 
 _INSTALL = "Load your cluster's MPI module, install openmpi-bin, or run: pip install mpich"
 
@@ -42,7 +43,7 @@ def find_library() -> Library:
         raise LaunchError(f"mpi4py finds no MPI library ({cause}). {_INSTALL}") from None
     mapped = (Path(region.path) for region in psutil.Process().memory_maps()) if psutil.LINUX else ()
     path = next((path for path in mapped if re.match(r"libmpi(ch)?\.", path.name)), None)
-    return Library(*MPI.get_vendor(), path)
+    return Library(mpi_vendor(MPI), MPI.get_vendor()[1], path)
 
 
 def find_mpiexec(library: Library, chosen: str | None = None) -> str:

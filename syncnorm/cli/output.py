@@ -2,72 +2,48 @@
 
 import contextlib
 import os
+import re
 import select
 import time
 from io import FileIO
 
 _HOLD_SECONDS = 0.2
-_HOLD_BYTES = 2**16
+_LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\n])", re.DOTALL)  # a carriage return redraws the line
 
 
 def write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(descriptor, data) :]
-        except BlockingIOError:  # mpiexec may make a stream that we share with it non-blocking
+    with contextlib.suppress(OSError):  # nobody is listening any more
+        while data:
             select.select([], [descriptor], [])
+            with contextlib.suppress(BlockingIOError):  # mpiexec may make a shared stream non-blocking
+                data = data[os.write(descriptor, data) :]
 
 
-class Stream:
-    """One of a rank's two streams.
+def say(message: str) -> None:
+    write_all(2, os.fsencode(f"syncnorm: {message}\n"))
+
+
+def relay(source: int, target: int, label: bytes, log: FileIO | None = None) -> None:
+    """Copies a stream to its end.
 
     An unfinished line is held back, so that ranks do not cut into each other's lines, but only briefly,
     so that prompts and progress bars appear.
     """
-
-    def __init__(self, descriptor: int, label: bytes, log: FileIO | None = None) -> None:
-        self._descriptor = descriptor
-        self._label = label
-        self._log = log
-        self._held = b""
-        self._held_since = 0.0
-        self._last = b"\n"
-
-    def write(self, data: bytes) -> None:
-        lines, newline, rest = (self._held + data).rpartition(b"\n")
-        if newline or not self._held:
-            self._held_since = time.monotonic()
-        self._held = rest
-        self._emit(lines + newline)
-        self.release_stale()
-
-    def release_stale(self) -> None:
-        if len(self._held) > _HOLD_BYTES or time.monotonic() > self._held_since + _HOLD_SECONDS:
-            self._release()
-
-    def finish(self) -> None:
-        self._release()
-        if self._label and self._last != b"\n":
-            self._emit(b"\n")
-
-    def _release(self) -> None:
-        self._emit(self._held)
-        self._held = b""
-
-    def _emit(self, data: bytes) -> None:
-        if not data:
-            return
-        pieces = []
-        for line in data.splitlines(keepends=True):
-            # A carriage return redraws the line, label included.
-            redrawn = self._last == b"\r" and line != b"\n"
-            pieces.append(self._label + line if self._last == b"\n" or redrawn else line)
-            self._last = line[-1:]
-        with contextlib.suppress(BrokenPipeError):
-            write_all(self._descriptor, b"".join(pieces))
-        if self._log:
+    held, last, due, is_open = b"", b"\n", 0.0, True
+    while is_open:
+        due = due if held else time.monotonic() + _HOLD_SECONDS
+        if select.select([source], [], [], _HOLD_SECONDS)[0]:
+            is_open = bool(data := os.read(source, 2**16))
+            held += data
+        end = held.rfind(b"\n") + 1 or (len(held) if time.monotonic() > due else 0)
+        if ready := held[:end] if is_open else held:
+            write_all(target, _LINE_START.sub(label, last + ready)[1:])
+            held, last, due = held[len(ready) :], ready[-1:], time.monotonic() + _HOLD_SECONDS
             try:
-                write_all(self._log.fileno(), data)
+                if log:
+                    log.write(ready)
             except OSError as error:  # a full disk is no reason to lose the training run
-                name, self._log = self._log.name, None
-                self._emit(os.fsencode(f"syncnorm: stopped writing {name}: {error.strerror}\n"))
+                say(f"stopped writing the log: {error.strerror}")
+                log = None
+    if label and last != b"\n":
+        write_all(target, b"\n")

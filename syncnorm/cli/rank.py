@@ -3,27 +3,28 @@
 A parent sees what a hook inside the process would miss: output from C, a crash, the out-of-memory killer.
 """
 
+import bisect
+import contextlib
 import math
 import os
-import selectors
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from fractions import Fraction
 from io import FileIO
 from pathlib import Path
 from types import FrameType
 
-from syncnorm.cli.output import Stream, write_all
+from syncnorm.cli.output import relay, say
 from syncnorm.cli.process import Guarded, Witness, exit_code, python_module
-from syncnorm.cli.task import Task, failure_report
-from syncnorm.comm import placement
-from syncnorm.comm.environment import Launch, detect_launch
+from syncnorm.cli.task import Task
+from syncnorm.comm import network, placement
+from syncnorm.comm.environment import Launch, detect_launch, order_nccl_launches, torchrun_variables
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
-_PIPE_BYTES = 2**20
 _EXIT_SECONDS = 3  # for a failed script to print its traceback and run its exit handlers
 
 
@@ -39,90 +40,91 @@ class Signals:
 
     def _note(self, arrived: int, _: FrameType | None) -> None:
         meant = self._disguises.get(arrived, arrived)
-        if meant in _STOPS:
-            # Slurm signals the ranks and the launcher alike, and a second request would interrupt the first.
-            if self.stop:
-                return
-            self.stop = meant
-        self.pending.append(meant)
+        # Slurm signals the ranks and the launcher alike, and a second request would interrupt the first.
+        if not (meant in _STOPS and self.stop):
+            self.stop = meant if meant in _STOPS else self.stop
+            self.pending.append(meant)
 
 
-def run(task: Task, launch: Launch, signals: Signals) -> int:
-    """Runs the program to its end. Returns its code, or minus the signal that ended it."""
-    _divide_cores(task, launch)
-    _keep_freed_memory()
-    log = _open_log(task.log_folder, launch.rank) if task.log_folder else None
+def run(task: Task, launch: Launch, signals: Signals) -> tuple[int, bool]:
+    """The program's code, or minus the signal that ended it, and whether it skipped its exit handlers."""
+    log = None
+    if task.log_folder:
+        os.makedirs(task.log_folder, exist_ok=True)
+        log = FileIO(os.path.join(task.log_folder, f"rank{launch.rank}.log"), "a")
     label = f"[{launch.rank:{len(str(launch.size - 1))}}] ".encode() if task.label else b""
-    parent = os.getppid()
-    child, notices = _start(task)
-    witness = Witness()
-    streams, failure = [Stream(1, label, log), Stream(2, label, log)], bytearray()
-    pipes = selectors.DefaultSelector()
-    pipes.register(notices, selectors.EVENT_READ, failure.extend)
-    for pipe, stream in zip((child.stdout, child.stderr), streams, strict=True):
-        assert pipe
-        pipes.register(pipe, selectors.EVENT_READ, stream.write)
-    deadline = math.inf
-    while child.poll() is None and os.getppid() == parent and time.monotonic() < deadline:
-        while signals.pending:
-            if not witness.saw(number := signals.pending.pop(0)):
-                child.send_signal(number)
-        _pump(pipes, timeout=0.05)
-        for stream in streams:
-            stream.release_stale()
-        if failure:
-            deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
-    _pump(pipes, timeout=0)
-    witness.dismiss()
-    child.end(patience=0.5)
-    _pump(pipes, timeout=0)
-    for stream in streams:
-        stream.finish()
-    return failure[0] if failure else child.returncode
-
-
-def _start(task: Task) -> tuple[Guarded, int]:
-    """The child, and the pipe on which it announces the code that it is about to fail with."""
-    notices, childs_end = os.pipe()
+    notices, childs_end = os.pipe()  # on which the child announces the code that it is about to end with
     os.set_inheritable(childs_end, True)
-    kind = "module" if task.is_module else "script"
+    os.set_blocking(notices, False)
     child = Guarded(
-        python_module("syncnorm.cli.script", str(childs_end), kind, *task.program),
+        python_module("syncnorm.cli.script", str(childs_end), *task.encode()),
         patience=0,
         cwd=task.folder,
         close_fds=False,  # MPI reaches its launcher through an inherited socket
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
     )
-    os.close(childs_end)
-    return child, notices
+    relays = [
+        threading.Thread(target=relay, args=(pipe.fileno(), target, label, log), daemon=True)
+        for target, pipe in enumerate(filter(None, (child.stdout, child.stderr)), 1)
+    ]
+    for thread in relays:
+        thread.start()
+    witness, parent, announced, deadline, running = Witness(), os.getppid(), b"", math.inf, True
+    while running:
+        time.sleep(0.02)
+        while signals.pending:
+            if not witness.saw(number := signals.pending.pop(0)):
+                child.send_signal(number)
+        running = child.poll() is None and os.getppid() == parent and time.monotonic() < deadline
+        with contextlib.suppress(BlockingIOError):
+            announced += os.read(notices, 1)
+        if any(announced):
+            deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
+    witness.dismiss()
+    child.end(patience=0.5)
+    for thread in relays:
+        thread.join(1)  # a process that has left the group may keep the pipe open
+    return max(announced, default=0) or child.returncode, not announced
 
 
-def _pump(pipes: selectors.BaseSelector, timeout: float) -> None:
-    for key, _ in pipes.select(timeout):
-        if data := os.read(key.fd, _PIPE_BYTES):
-            key.data(data)
-        else:
-            pipes.unregister(key.fileobj)
-
-
-def _divide_cores(task: Task, launch: Launch) -> None:
-    if task.cores == "leave":
+def set_variables(task: Task, launch: Launch) -> None:
+    """torchrun's variables, and on one machine those that keep libraries off the network."""
+    os.environ.update(task.variables)
+    if os.environ.get("SYNCNORM_TRANSPORT") == "torch":
+        order_nccl_launches()
+    if socket.gethostname() in task.visible_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = task.visible_gpus[socket.gethostname()]
+    if launch.local_size == launch.size:
+        os.environ.update(torchrun_variables(launch, 0, network.LOOPBACK, task.port))
+        network.steer(network.LOOPBACK, "GLOO", "NCCL")
+        loopback = os.environ.setdefault("FI_TCP_IFACE", network.interface_towards(network.LOOPBACK))
+        if "UCX_TLS" not in os.environ:
+            os.environ.setdefault("UCX_NET_DEVICES", loopback)
+        if not os.path.exists(os.path.expanduser("~/.openmpi/mca-params.conf")):
+            os.environ.setdefault("OMPI_MCA_btl", "^tcp,ofi,openib,uct,usnic")
         return
+    node = bisect.bisect(task.first_ranks, launch.rank) - 1 if task.first_ranks else None
+    if node is None:
+        node = (
+            int(os.environ["SLURM_NODEID"]) if launch.launcher == "srun" else launch.rank // launch.local_size
+        )
+    address, port = (
+        os.environ.get("MASTER_ADDR") or task.first_host,
+        os.environ.get("MASTER_PORT") or task.port,
+    )
+    os.environ.update(torchrun_variables(launch, node, address, int(port)))
+
+
+def divide_cores(task: Task, launch: Launch) -> None:
     cores = placement.usable_cores()
-    share = Fraction(len(cores), launch.local_size)
     if task.cores == "pin":
-        mine = pinned_cores(sorted(cores, key=_topology), launch.local_rank, launch.local_size)
-        os.sched_setaffinity(0, mine)
-    if not placement.user_set_threads():
+        os.sched_setaffinity(
+            0, pinned_cores(sorted(cores, key=_topology), launch.local_rank, launch.local_size)
+        )
+    if task.cores != "leave" and not placement.user_set_threads():
+        share = Fraction(len(cores), launch.local_size)
         os.environ["OMP_NUM_THREADS"] = str(placement.thread_count(share, placement.threads_per_core()))
-
-
-def _keep_freed_memory() -> None:
-    """On a CPU, glibc unmaps each freed activation, and the next step faults its pages back in."""
-    user_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if not user_tuned and not os.path.exists("/dev/nvidiactl"):
-        os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**34))
 
 
 def pinned_cores(cores: list[int], local_rank: int, local_size: int) -> list[int]:
@@ -137,23 +139,26 @@ def _topology(core: int) -> tuple[int, ...]:
     return tuple(int((folder / name).read_text()) for name in ("physical_package_id", "core_id"))
 
 
-def _open_log(folder: str, rank: int) -> FileIO:
-    os.makedirs(folder, exist_ok=True)
-    return FileIO(os.path.join(folder, f"rank{rank}.log"), "a")
-
-
 def main() -> None:
+    for name in ("WORLD_SIZE", "TORCHELASTIC_RUN_ID"):  # inherited ones would hide srun's variables
+        os.environ.pop(name, None)
     task, launch, host = Task.decode(sys.argv[1:]), detect_launch(), socket.gethostname()
     signals = Signals(dict(task.disguises))
     try:
-        returncode = run(task, launch, signals)
+        set_variables(task, launch)
+        divide_cores(task, launch)
+        returncode, abrupt = run(task, launch, signals)
     except OSError as error:
-        write_all(2, os.fsencode(f"syncnorm: rank {launch.rank} on {host}: {error}\n"))
-        returncode = 1
+        say(f"rank {launch.rank} on {host}: {error}")
+        returncode, abrupt = 1, False
+    code, left = exit_code(returncode), abrupt and not returncode and launch.size > 1
+    cause = f", {signal.strsignal(-returncode)}" if returncode < 0 else ", by os._exit" * left
     # A rank that mpiexec terminated is not the cause, and its code must not pass for the job's.
-    if returncode and -returncode != signals.stop:
-        write_all(2, failure_report(task.job, launch.rank, host, exit_code(returncode), max(0, -returncode)))
-    sys.exit(exit_code(returncode))
+    if -returncode != signals.stop:
+        say(f"rank {launch.rank} on {host} ended with code {code}{cause} (job {task.job})")
+    if left:
+        time.sleep(_EXIT_SECONDS)  # for the others to finish: mpiexec kills them if MPI was not finalized
+    sys.exit(code)
 
 
 if __name__ == "__main__":

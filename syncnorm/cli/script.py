@@ -3,39 +3,61 @@
 A failed process may never exit: Python waits for its threads, and MPI_Finalize for the other ranks.
 """
 
+import atexit
 import os
 import runpy
-import signal
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 
+from syncnorm.cli.task import Task
+from syncnorm.comm import shutdown
+from syncnorm.comm.environment import claim_rank, detect_launch
 
-def main() -> None:
-    _, descriptor, kind, name, *arguments = sys.argv
-    shim, rank_process = int(descriptor), os.getpid()
-    os.set_inheritable(shim, False)
-    sys.argv[:] = [name, *arguments]
+
+def run(program: list[str], is_module: bool) -> None:
+    """Runs `program` as `__main__`. Whatever the caller has done before holds for the script."""
+    name, sys.argv[:] = program[0], program
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(name)))
     try:
-        if kind == "module":
-            sys.path.insert(0, os.getcwd())
+        if is_module:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
-            sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
             # Not runpy.run_path: that takes __main__ away again, while threads may still pickle from it.
             script = sys.modules["__main__"] = ModuleType("__main__")
             script.__file__ = os.path.abspath(name)
             exec(compile(Path(name).read_bytes(), script.__file__, "exec"), vars(script))
-    except BaseException as error:
-        if (code := _exit_code(error)) and os.getpid() == rank_process:
-            os.write(shim, bytes([code]))
+    except SystemExit as error:  # which no hook of Python's sees
+        if code := _exit_code(error):
+            shutdown.fail(code, traceback.format_exc())
         raise
 
 
 def _exit_code(error: BaseException) -> int:
     if isinstance(error, SystemExit):
         return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
-    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def main() -> None:
+    shim, task, rank_process = int(sys.argv[1]), Task.decode(sys.argv[2:]), os.getpid()
+
+    def announce(code: int) -> None:
+        if os.getpid() == rank_process:
+            os.write(shim, bytes([code]))
+
+    os.set_inheritable(shim, False)
+    atexit.register(announce, 0)  # os._exit skips this
+    if detect_launch().size > 1:
+        claim_rank()
+    try:
+        run(task.program, task.is_module)
+    except BaseException as error:
+        if code := _exit_code(error):
+            announce(code)
+            shutdown.unlink_mpich_memory()
+        raise
 
 
 if __name__ == "__main__":

@@ -76,18 +76,10 @@ def srun(library: Library, ranks: int, extra: list[str], environment: Mapping[st
         "--kill-on-bad-exit=1",
     ]
     if not environment.get("SLURM_MPI_TYPE"):
-        wanted = "pmix" if library.is_open_mpi else "cray_shasta" if "cray" in str(library) else "pmi2"
+        wanted = "pmix" if library.is_open_mpi else "cray_shasta" if "Cray" in library.vendor else "pmi2"
         # `srun --mpi=list` also names plugins that fail to load, so try this one.
-        trial = [
-            program,
-            f"--mpi={wanted}",
-            "--overlap",
-            "--nodes=1",
-            "--ntasks=1",
-            "/bin/echo",
-            "syncnorm-ok",
-        ]
-        if "syncnorm-ok" not in ask(trial):
+        trial = f"--mpi={wanted} --overlap --nodes=1 --ntasks=1 /bin/echo syncnorm-ok"
+        if "syncnorm-ok" not in ask([program, *trial.split()]):
             return None
         options.append(f"--mpi={wanted}")
     if ranks != slurm_tasks(environment):

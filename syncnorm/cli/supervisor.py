@@ -12,29 +12,22 @@ from types import FrameType
 
 import psutil
 
-from syncnorm.cli.output import write_all
+from syncnorm.cli.output import say, write_all
 from syncnorm.cli.process import Guarded, Witness, exit_code
-from syncnorm.cli.task import reported_code
+from syncnorm.cli.task import REPORT
 
 _LAST_WORDS_SECONDS = 3  # after a rank fails, for the starter to end the job by itself
 _CLEANUP_SECONDS = 3  # for mpiexec to remove its files
 _CARRIER_NOTICE = re.compile(rb"^\S+: Forwarding signal \d+ to job\n", re.MULTILINE)  # names the wrong one
 
 
-def say(message: str) -> None:
-    with contextlib.suppress(OSError):
-        write_all(2, os.fsencode(f"syncnorm: {message}\n"))
-
-
 class Supervisor:
-    def __init__(self, job: str, carriers: dict[signal.Signals, signal.Signals], grace: float) -> None:
-        self._job = job
-        self._carriers = carriers
-        self._grace = grace
+    def __init__(self, ranks: int, carriers: dict[signal.Signals, signal.Signals], grace: float) -> None:
+        self._ranks, self._carriers, self._grace = ranks, carriers, grace
+        self._succeeded: set[int] = set()
         self._signals: list[signal.Signals] = []
         self._stop: signal.Signals | None = None
-        self._stopped_at = math.inf
-        self._deadline = math.inf
+        self._stopped_at = self._deadline = self._left_at = math.inf
         self._failure: int | None = None
         self._catch_signals()
         self._witness = Witness()
@@ -50,6 +43,9 @@ class Supervisor:
         while starter.poll() is None and time.monotonic() < self._deadline:
             while self._signals:
                 self._act(starter, self._signals.pop(0))
+            if len(self._succeeded) < self._ranks and time.monotonic() > self._left_at + _LAST_WORDS_SECONDS:
+                say("ending the job, because a rank left by os._exit while others were still running")
+                self._failure, self._deadline = self._failure or 1, 0
             time.sleep(0.02)
         forced = starter.returncode is None
         if forced and self._failure is None:
@@ -67,6 +63,8 @@ class Supervisor:
             return failure or 128 + (self._stop or signal.SIGKILL)
         if self._failure is None and self._stop and starter.returncode:
             return 128 + self._stop
+        if self._failure is None and self._left_at < math.inf:  # mpiexec may call that a success or not
+            return int(len(self._succeeded) < self._ranks)
         return self._failure or exit_code(starter.returncode)
 
     def _catch_signals(self) -> None:
@@ -102,12 +100,18 @@ class Supervisor:
     def _relay(self, descriptor: int) -> None:
         tail = b""
         while data := os.read(descriptor, 2**16):
-            if self._failure is None and (code := reported_code(self._job, tail + data)):
-                self._failure = code
-                self._deadline = min(self._deadline, time.monotonic() + _LAST_WORDS_SECONDS)
-            tail = (tail + data)[-100:]
-            with contextlib.suppress(OSError):
-                write_all(2, _CARRIER_NOTICE.sub(b"", data))
+            # A report that arrives in two pieces is read, but shown.
+            for report in REPORT.finditer(tail + data):
+                rank, code, cause, job = report.groups()
+                if int(job) == os.getpid() and not int(code):
+                    self._succeeded.add(int(rank))
+                    self._left_at = min(self._left_at, time.monotonic() if cause else math.inf)
+                    data = data if cause else data.replace(report[0], b"")
+                elif int(job) == os.getpid() and self._failure is None:
+                    self._failure = int(code)
+                    self._deadline = min(self._deadline, time.monotonic() + _LAST_WORDS_SECONDS)
+            tail = (tail + data)[-400:]
+            write_all(2, _CARRIER_NOTICE.sub(b"", data))
 
 
 def _input() -> int | None:

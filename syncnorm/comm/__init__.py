@@ -3,51 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from syncnorm.comm import exit_hook
-from syncnorm.comm.environment import launched_with_others
+from syncnorm.comm.errors import DivergenceError, JobError
 
 if TYPE_CHECKING:
-    from syncnorm.comm.contract import Exchange, Group, Message
-    from syncnorm.comm.errors import DivergenceError, JobError
-    from syncnorm.comm.groups import check_group, connect, force, resolve
-    from syncnorm.comm.world import World, init
+    from syncnorm.comm.groups import Exchange, Group, Message, check_group, resolve
+    from syncnorm.comm.world import World, connect, force, init
 
-# Names load on first use, so the launcher can import `environment` and `placement` without torch.
-_HOMES = {
-    "DivergenceError": "errors",
-    "Exchange": "contract",
-    "Group": "contract",
-    "JobError": "errors",
-    "Message": "contract",
-    "World": "world",
-    "check_group": "groups",
-    "connect": "groups",
-    "force": "groups",
-    "init": "world",
-    "resolve": "groups",
-}
-
-__all__ = [
-    "DivergenceError",
-    "Exchange",
-    "Group",
-    "JobError",
-    "Message",
-    "World",
-    "check_group",
-    "connect",
-    "force",
-    "init",
-    "resolve",
-]
-
-
-if launched_with_others():
-    exit_hook.prepare()
+# Names load on first use, so that the launcher can import this package's light modules without torch.
+_WORLD = ["World", "connect", "force", "init"]
+__all__ = ["DivergenceError", "Exchange", "Group", "JobError", "Message", "check_group", "resolve"]
+__all__ += ["World", "connect", "force", "init"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'syncnorm.comm' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"syncnorm.comm.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(f"syncnorm.comm.{'world' if name in _WORLD else 'groups'}"), name)
     return globals()[name]

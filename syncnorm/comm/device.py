@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from syncnorm import _compat
 from syncnorm.comm import shutdown
 from syncnorm.comm.channel import HEADER, Channel, Stop
 from syncnorm.kernels.cuda.message import COMPLETED, CULPRIT, checker
@@ -21,14 +22,16 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-class DeviceChannel(Channel[DeviceLink]):
+class DeviceChannel(Channel):
     """The device writes its verdicts to pinned memory.
 
     The watchdog reads them with no CUDA call, which another thread's graph capture would not survive.
     """
 
-    def __init__(self, key: str, members: tuple[int, ...], rank: int, device: torch.device) -> None:
-        super().__init__(key, members, rank)
+    link: DeviceLink
+
+    def __init__(self, members: tuple[int, ...], rank: int, device: torch.device) -> None:
+        super().__init__(members, rank)
         self.device = device
         self.captured: set[DeviceMessage] = set()  # a CUDA graph may replay these at any time
         self._stops: weakref.WeakValueDictionary[int, Stop] = weakref.WeakValueDictionary()
@@ -42,7 +45,7 @@ class DeviceChannel(Channel[DeviceLink]):
 
     def follow_stream(self) -> None:
         """The buffers and verdicts serve all streams, so one that takes over waits for the one before."""
-        if not self.on_gpu or torch._C._cuda_getCurrentRawStream(self.device.index) == self.handle:
+        if not self.on_gpu or _compat.current_raw_stream(self.device.index) == self.handle:
             return
         current = torch.cuda.current_stream(self.device)
         previous, self._stream, self.handle = self._stream, current, current.cuda_stream
@@ -69,7 +72,7 @@ class DeviceChannel(Channel[DeviceLink]):
 
     def close(self, reason: str) -> None:
         """Waits for the device's last verdict. If it is bad, the watchdog ends the job meanwhile."""
-        while (self.progress()[1] or self.late_mismatch()) and not shutdown.failing():
+        while (self.progress()[1] or self.late_mismatch()) and not shutdown.exit_code:
             time.sleep(0.01)
         super().close(reason)
 
@@ -79,11 +82,17 @@ class DeviceChannel(Channel[DeviceLink]):
         return next(queued, super().progress())
 
     def late_mismatch(self) -> Stop | None:
+        """Where the ranks diverged, which the host did not wait to see."""
         return self._stops[serial] if (serial := self._seen[CULPRIT]) else None
 
 
 class DeviceMessage:
-    def __init__(self, channel: DeviceChannel, stop: Stop) -> None:
+    def __init__(self, channel: DeviceChannel, stop: Stop, device: torch.device) -> None:
+        if channel.device != device:
+            raise ValueError(
+                f"{stop.place} is on {device}, but this rank's earlier layers were on {channel.device}. "
+                'NCCL serves one GPU for each rank; transport="mpi" serves any number.'
+            )
         self._channel, self._stop = channel, stop
         channel.follow_stream()
         self._handle = channel.handle

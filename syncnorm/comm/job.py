@@ -1,83 +1,81 @@
-"""What the two transports have in common."""
+"""What the transports have in common, and the stand-in for a job that cannot be reached."""
 
 import hashlib
-import threading
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
-from syncnorm.comm.board import Board
-from syncnorm.comm.channel import Channel
-from syncnorm.comm.device import DeviceChannel, DeviceLink
-from syncnorm.comm.exchange import RankGroup
-from syncnorm.comm.host import HostLink
-from syncnorm.comm.status import Status
+from syncnorm.comm.channel import Channel, Stop
+from syncnorm.comm.device import DeviceChannel
+from syncnorm.comm.errors import RUN_ALONE, JobError
+
+HARMLESS_FORWARDS = 100  # of one layer; shape inference and FLOP counts take a few
 
 
-class Job(ABC):
-    """Ranks that can reach each other. Beside their channels they share a board, for the watchdogs."""
+class Job:
+    """Ranks that can reach each other."""
 
-    transport: str
-    board: Board
+    transport = "none"
 
     def __init__(self, rank: int, ranks: Sequence[int]) -> None:
         self.rank, self.ranks = rank, tuple(ranks)
-        self.thread = threading.main_thread()  # the one that trains
-        self.channels: dict[str, Channel] = {}
-        self._groups: dict[tuple[int, ...], RankGroup] = {}
+        self.channels: dict[str, Channel] = {}  # by a key that is the same on every member
+        self.groups: dict[tuple[int, ...], Any] = {}  # one for each set of ranks, however it was spelt
 
-    def group(self, members: Sequence[int]) -> RankGroup:
-        """One group for each set of ranks, however it was spelt, so communicators do not pile up."""
-        ordered = tuple(sorted(members))
-        if ordered not in self._groups:
-            self._groups[ordered] = RankGroup(self, ordered, self.transport)
-        return self._groups[ordered]
-
-    def host_channel(self, members: tuple[int, ...], place: str) -> Channel[HostLink]:
-        key = _key("host", members)
+    def channel(self, members: tuple[int, ...], place: str, device: torch.device | None = None) -> Any:
+        """The channel on `device`, or else on the host. Its first use is collective over `members`."""
+        key = hashlib.blake2b(repr((members, device is None)).encode(), digest_size=8).hexdigest()
         if key not in self.channels:
-            channel = self.channels[key] = Channel(key, members, self.rank)
-            channel.connect(lambda: self.host_link(key, members), place)
-        return self.channels[key].usable()
-
-    def device_channel(self, members: tuple[int, ...], place: str, device: torch.device) -> DeviceChannel:
-        key = _key("device", members)
-        if key not in self.channels:
-            self.channels[key] = DeviceChannel(key, members, self.rank, device)
-            self.channels[key].connect(lambda: self.device_link(key, members, device), place)
-        channel = self.channels[key].usable()
-        assert isinstance(channel, DeviceChannel)
-        if channel.device != device:
-            raise ValueError(
-                f"{place} is on {device}, but this rank's earlier layers were on {channel.device}. "
-                'NCCL serves one GPU for each rank; transport="mpi" serves any number.'
-            )
-        return channel
-
-    def reports(self) -> dict[int, Status]:
-        """What this rank has heard from the others."""
-        return self.board.reports
+            channel = DeviceChannel(members, self.rank, device) if device else Channel(members, self.rank)
+            channel.waiting, self.channels[key] = Stop(place), channel
+            try:
+                channel.link = self.link(key, members, device)
+            except BaseException as error:
+                channel.failure = JobError(
+                    f"This group is unusable: connecting it was cut short by {error!r}."
+                )
+                raise
+            finally:
+                channel.waiting = None
+        if failure := self.channels[key].failure:
+            raise type(failure)(*failure.args)
+        return self.channels[key]
 
     def adds_on(self, device: torch.device) -> bool:
         """Whether sums stay on `device`, as opposed to passing through the host."""
         return False
 
-    def device_link(self, key: str, members: tuple[int, ...], device: torch.device) -> DeviceLink:
+    def link(self, key: str, members: tuple[int, ...], device: torch.device | None) -> Any:
+        """A `HostLink`, or for a `device` a `DeviceLink`."""
         raise NotImplementedError
 
-    @abstractmethod
-    def host_link(self, key: str, members: tuple[int, ...]) -> HostLink:
-        """Collective over `members`."""
-
-    @abstractmethod
     def node(self) -> tuple[int, ...]:
         """The ranks on this machine. May be collective over the job."""
-
-    @abstractmethod
-    def leave(self) -> None:
-        """Called once, when this process ends in good order."""
+        return self.ranks
 
 
-def _key(kind: str, members: tuple[int, ...]) -> str:
-    return f"{kind}-{hashlib.blake2b(repr(members).encode(), digest_size=8).hexdigest()}"
+class UnreachableJob(Job):
+    """A few forwards alone do no harm, and use this process's own statistics. Training is an error."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(0, [0])
+        self._reason = reason
+
+    def link(self, key: str, members: tuple[int, ...], device: torch.device | None) -> Any:
+        def bind(local: np.ndarray, total: np.ndarray) -> Callable[[], None]:
+            calls = itertools.count(1)
+
+            def copy() -> None:
+                stop = self.channels[key].waiting
+                if stop and ("forward" not in stop.identity[0] or next(calls) > HARMLESS_FORWARDS):
+                    raise JobError(
+                        f"Training cannot synchronize, in {stop.place}. {self._reason} {RUN_ALONE}"
+                    )
+                total[:] = local
+
+            return copy
+
+        return bind

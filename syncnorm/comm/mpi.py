@@ -1,46 +1,114 @@
-"""The mpi4py transport."""
+"""The mpi4py transport: starts MPI, explains one that does not fit its launcher, and adds with Allreduce."""
 
+import ctypes
 import functools
 import os
+import socket
+import sys
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import mpi4py
 import numpy as np
+import psutil
+import torch
 import torch.distributed as dist
 
-from syncnorm.comm import placement, shutdown, watchdog
-from syncnorm.comm.board import Board
-from syncnorm.comm.environment import claim_rank, detect_launch
+from syncnorm.comm import network, placement, shutdown, watchdog
+from syncnorm.comm.channel import HostLink, wait_yielding
+from syncnorm.comm.environment import Launch, claim_rank, detect_launch
+from syncnorm.comm.errors import RUN_ALONE, JobError
 from syncnorm.comm.job import Job
-from syncnorm.comm.mpi_library import FINALIZED, load, world_ranks
-from syncnorm.comm.rendezvous import Rendezvous
 
-_YIELDING = 0.02  # seconds of yielding before the first sleep
+FINALIZED = "MPI has been finalized, so the ranks can no longer synchronize."
 
 
-def _wait(done: Callable[[], bool]) -> None:
-    """Unlike MPI's own wait, this gives the core to the ranks that it is waiting for."""
-    if done():
-        return
-    deadline = time.monotonic() + _YIELDING
-    while not done():
-        if time.monotonic() < deadline:
-            os.sched_yield()
-        else:
-            time.sleep(0.0005)
+def load() -> Any:
+    """`mpi4py.MPI`, started, and known to hold all the processes that the launcher announced."""
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc(initialize=False, finalize=False)
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise JobError(
+            "mpi4py found no MPI library. Load your cluster's MPI module, or run "
+            '`pip install "syncnorm[mpich]"`, or start the job with torchrun.'
+        ) from error
+    if MPI.Is_finalized():
+        raise JobError(FINALIZED)
+    launch, vendor = detect_launch(), placement.mpi_vendor(MPI)
+    if not MPI.Is_initialized():
+        # MPICH aborts at once under a PMIx that it was not built for, and Open MPI under srun without PMI.
+        offered = {name.partition("_")[0] for name in os.environ} & {"PMI", "PMIX"}
+        deaf = vendor == "MPICH" and "pmix" not in MPI.Get_library_version().lower()
+        if (deaf and "PMIX_RANK" in os.environ and launch.launcher not in ("hydra", "pmi")) or (
+            vendor == "Open MPI" and launch.uses_mpi and launch.launcher == "srun" and not offered
+        ):
+            raise JobError(_explain_isolation(launch, vendor))
+        _start(MPI)
+    size = MPI.COMM_WORLD.size
+    if launch.uses_mpi and (size != launch.size if launch.knows_size else size < launch.size):
+        raise JobError(_explain_isolation(launch, vendor))
+    if MPI.Query_thread() < MPI.THREAD_SERIALIZED and torch.cuda.is_available():
+        raise JobError(
+            "MPI was started below MPI_THREAD_SERIALIZED, but a CUDA backward runs on a thread of its own. "
+            "Leave mpi4py.rc.thread_level and MPI4PY_RC_THREAD_LEVEL at their defaults."
+        )
+    return MPI
 
 
-class MpiLink:
-    def __init__(self, mpi: Any, comm: Any, blocking: bool) -> None:
-        self._mpi, self._comm, self._blocking = mpi, comm, blocking
+def _start(mpi: Any) -> None:
+    # Through ctypes, because mpi4py holds the GIL while MPI waits for all ranks, which stops the watchdog.
+    start = ctypes.CDLL(mpi.__file__).MPI_Init_thread
+    if code := start(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int())):
+        raise JobError(f"MPI_Init_thread failed with code {code}.")
+    for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
+        comm.Set_errhandler(mpi.ERRORS_RETURN)
 
-    def bind(self, local: np.ndarray, total: np.ndarray) -> Callable[[], object]:
-        buffers = [(self._mpi.buffer(array), self._mpi.DOUBLE) for array in (local, total)]
-        if self._blocking:
-            return functools.partial(self._comm.Allreduce, *buffers)
-        start = functools.partial(self._comm.Iallreduce, *buffers)
-        return lambda: _wait(start().Test)
+    def finalize(process: int) -> None:
+        if process == os.getpid() and shutdown.running_mpi() and not shutdown.exit_code:
+            mpi.Finalize()
+
+    # mpi4py would finalize in a forked child too, and hang. This runs after the script's exit handlers.
+    weakref.finalize(mpi, finalize, os.getpid())
+
+
+def _explain_isolation(launch: Launch, vendor: str) -> str:
+    count = launch.size if launch.knows_size else "Several"
+    seen = f"{count} processes were started, but under {vendor}, which mpi4py loaded, each is alone."
+    if launch.launcher == "srun":
+        return (
+            f"{seen} srun gave it no PMI to find the others with. Use `srun --mpi=pmi2` for MPICH or "
+            "`srun --mpi=pmix` for Open MPI (`srun --mpi=list` shows what there is), or `syncnorm launch`."
+        )
+    return (
+        f"{seen} The mpirun belongs to another MPI. Use `syncnorm launch` or {vendor}'s own mpiexec, or "
+        "point MPI4PY_LIBMPI at the library of the mpirun that you want."
+    )
+
+
+def _early_exit() -> str | None:
+    """MPICH's mpiexec and srun take no notice of a rank that exits before it has started MPI."""
+    starters = (one for one in psutil.Process().parents() if one.name() in ("hydra_pmi_proxy", "slurmstepd"))
+    launch, starter = detect_launch(), next(starters, None)
+    if launch.launcher in ("hydra", "srun") and starter and len(starter.children()) < launch.local_size:
+        return (
+            f"Another rank on this machine has exited while this one waits for it to start MPI. {RUN_ALONE}"
+        )
+    return None
+
+
+def world_ranks(comm: Any) -> tuple[int, ...]:
+    mpi = sys.modules["mpi4py.MPI"]
+    group, world = comm.Get_group(), mpi.COMM_WORLD.Get_group()
+    ranks = group.Translate_ranks(None, world)
+    group.Free()
+    world.Free()
+    if mpi.UNDEFINED in ranks:
+        raise ValueError("process_group holds processes from outside COMM_WORLD")
+    return tuple(ranks)
 
 
 class MpiJob(Job):
@@ -49,65 +117,83 @@ class MpiJob(Job):
     transport = "mpi"
 
     def __init__(self, comm: Any = None) -> None:
-        launch = detect_launch()
-        if launch.size > 1:
-            shutdown.guard(launch.rank)
-        with watchdog.waiting("waiting for all ranks to start MPI"):
+        if detect_launch().size > 1:
+            shutdown.guard(detect_launch().rank)
+        with watchdog.waiting("waiting for all ranks to start MPI", _early_exit):
             self._mpi = mpi = load()
             comm = mpi.COMM_WORLD if comm is None else comm
             super().__init__(mpi.COMM_WORLD.rank, world_ranks(comm))
-            if mpi.COMM_WORLD.size > 1:
-                claim_rank()
-                shutdown.guard(self.rank)
             self._comm = comm.Dup()  # private, so that nothing the script sends can match what we do
             machine = self._comm.Split_type(mpi.COMM_TYPE_SHARED)
             self._node = world_ranks(machine)
             cores = machine.allgather(placement.usable_cores())
             self.core_share = placement.core_share(cores[machine.rank], cores)
-            self.rendezvous = Rendezvous(self._comm, machine.rank)
             machine.Free()
-            # Blocking and nonblocking collectives do not match each other, so all ranks must choose alike.
-            self.blocking = self._comm.allreduce(self._prefers_blocking(), mpi.LAND)
-        self.board = Board(self._connect_board, self.rank, self.ranks)
-        self._left = False
-        watchdog.watch(self)
+            # A blocking allreduce spins, which starves ranks that share a core. All ranks must choose alike.
+            self._blocking = self._comm.allreduce(self.core_share >= 1, mpi.LAND)
+            self._serve_store()
+        shutdown.unlink_mpich_memory()
+        if mpi.COMM_WORLD.size > 1:
+            claim_rank()
+            shutdown.guard(self.rank)
+            self._watch = watchdog.Watch(self, lambda: dist.PrefixStore("syncnorm/reports", self.connect()))
+            shutdown.on_success.append(self._leave)
         # MPI_Finalize begins by deleting this, which tells us of a script that calls it itself.
         mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=self._on_finalize), None)
 
-    def _prefers_blocking(self) -> bool:
-        """A blocking allreduce spins, which starves ranks that share a core. Otherwise it is the faster,
-        except on MPICH at THREAD_MULTIPLE."""
-        mpi = self._mpi
-        slow = mpi.get_vendor()[0] == "MPICH" and mpi.Query_thread() == mpi.THREAD_MULTIPLE
-        return self.core_share >= 1 and not slow
+    def _serve_store(self) -> None:
+        """The first rank serves a store on a free port of one address, and holds a port for the script's."""
+        leaders = self._comm.allgather(
+            (self.rank, network.interfaces()) if self.rank == self._node[0] else None
+        )
+        nodes = dict(filter(None, leaders))
+        self.node_number, found = list(nodes).index(self._node[0]), None
+        if self._comm.rank == 0:
+            host = network.choose_address(
+                [*nodes.values()], os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+            )
+            # Left to itself, TCPStore listens on every address.
+            listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+            found = host, listener.getsockname()[1], network.reserved_port().getsockname()[1]
+            self._server = dist.TCPStore(
+                *found[:2], is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            )
+        self.host, self._port, self.spare_port = self._comm.bcast(found)
 
-    def _connect_board(self) -> dist.Store:
-        return dist.PrefixStore("syncnorm/board", self.rendezvous.connect())
+    def connect(self) -> dist.Store:
+        return dist.TCPStore(self.host, self._port, timeout=watchdog.patience())
 
-    def host_link(self, key: str, members: tuple[int, ...]) -> MpiLink:
+    def link(self, key: str, members: tuple[int, ...], device: torch.device | None) -> HostLink:
         everyone = self._comm.Get_group()
         group = everyone.Incl([self.ranks.index(member) for member in members])
         # Ranks that come to different groups at once must not meet, so each group has a tag of its own.
         comm = self._comm.Create_group(group, tag=int(key[-4:], 16) % 2**15)
         group.Free()
         everyone.Free()
-        return MpiLink(self._mpi, comm, self.blocking)
+
+        def bind(local: np.ndarray, total: np.ndarray) -> Callable[[], object]:
+            buffers = [(self._mpi.buffer(array), self._mpi.DOUBLE) for array in (local, total)]
+            if self._blocking:
+                return functools.partial(comm.Allreduce, *buffers)
+            return functools.partial(wait_yielding, functools.partial(comm.Iallreduce, *buffers))
+
+        return bind
 
     def node(self) -> tuple[int, ...]:
         return self._node
 
-    def leave(self) -> None:
+    def _leave(self) -> None:
         """Sleeps until all ranks are done, however long one of them goes on saving or evaluating."""
-        self._left = True
+        self._watch.finished = True
         everyone_done = self._comm.Ibarrier()
         while not everyone_done.Test():
             time.sleep(0.005)
-        watchdog.unwatch(self)
-        self.board.close()
-        self._comm.Barrier()  # the store ends with the first rank, so no board may still be using it
+        self._watch.close()
+        self._comm.Barrier()  # the store ends with the first rank, so no watchdog may still be using it
 
     def _on_finalize(self, *_: object) -> None:
-        if not self._left and not shutdown.failing():
-            watchdog.finish()
+        if self._leave in shutdown.on_success and not shutdown.exit_code:
+            shutdown.on_success.remove(self._leave)
+            self._leave()
         for channel in self.channels.values():
             channel.close(FINALIZED)

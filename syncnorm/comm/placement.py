@@ -1,9 +1,10 @@
-"""Which cores and which device a rank gets. Imports neither torch nor MPI."""
+"""Which cores, which device and which MPI a rank gets. Imports neither torch nor MPI."""
 
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
+from typing import Any
 
 import psutil
 
@@ -46,3 +47,8 @@ def choose_device(requested: str | None, local_rank: int, gpus: int) -> str:
     if int(index or 0) >= gpus:
         raise ValueError(f"device {requested!r} was asked for, but this process sees {gpus} GPUs")
     return f"cuda:{index or local_rank % gpus}"
+
+
+def mpi_vendor(mpi: Any) -> str:
+    """`mpi4py.MPI.get_vendor` calls Cray's library MPICH."""
+    return "Cray MPICH" if "CRAY MPICH" in mpi.Get_library_version() else mpi.get_vendor()[0]

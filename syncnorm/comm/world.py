@@ -1,18 +1,26 @@
 """`init`: joins the job, places this rank and starts torch.distributed."""
 
+import contextlib
+import functools
 import os
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
 import torch
 import torch.distributed as dist
 
-from syncnorm.comm import discovery, groups, placement, rendezvous, shutdown, watchdog
-from syncnorm.comm.distributed import find_node, fresh_prefix
-from syncnorm.comm.environment import Launch, detect_launch
-from syncnorm.comm.errors import JobError
+from syncnorm.comm import discovery, groups, network, placement, shutdown, watchdog
+from syncnorm.comm.distributed import find_node, fresh_prefix, gather
+from syncnorm.comm.environment import (
+    TORCH_PLACE,
+    Launch,
+    detect_launch,
+    order_nccl_launches,
+    torchrun_variables,
+)
+from syncnorm.comm.errors import JobError, name_ranks
 from syncnorm.comm.mpi import MpiJob
 
 
@@ -38,33 +46,38 @@ def init(device: torch.device | str | None = None, transport: str = "auto", time
 
     Args:
         device: "cpu", "cuda" or a numbered GPU. By default each local rank takes the next GPU, if any.
-        transport: what the layers exchange on: "mpi", "torch" (NCCL or Gloo), or "auto", which is MPI
-            under an MPI launcher and torch otherwise.
+        transport: what the layers exchange on: "mpi", "torch" (NCCL or Gloo), or "auto", which is
+            `SYNCNORM_TRANSPORT` if that is set, MPI under an MPI launcher, and torch otherwise.
         timeout: seconds that a rank waits for the others before it ends the job.
     """
     global _world
-    if transport not in ("auto", *discovery.TRANSPORTS):
-        raise ValueError(f'transport must be "auto", "mpi" or "torch", not {transport!r}')
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= 1e9:
         raise ValueError(f"timeout must be a positive number of seconds up to 1e9, not {timeout!r}")
     requested = None if device is None else str(torch.device(device))
-    launch = detect_launch()
-    if discovery.in_worker():
-        # A spawned DataLoader worker runs the script's top level again. It may look, and starts nothing.
-        placed = _choose_device(requested, launch.local_rank)
-        return _world or World(launch.rank, launch.size, launch.local_rank, launch.local_size, placed)
-    if _world is not None:
-        _check_repeat(_world, requested, transport)
-        if timeout != 1800:
-            watchdog.timeout = timeout
-        if dist.is_initialized():
-            return _world
-        requested, transport, timeout = str(_world.device), discovery.chosen or "auto", watchdog.timeout
-    watchdog.timeout = timeout
-    _world = _join(launch, requested, transport)
-    discovery.chosen = None if transport == "auto" else transport
-    groups.forget()
+    launch, _ = detect_launch(), discovery.transport(transport)
+    if _world and requested not in (None, _world.device.type, str(_world.device)):
+        raise ValueError(f"init has already placed this rank on {_world.device}, not {requested}")
+    if _world and _world.size > 1 and transport not in ("auto", _world.transport):
+        raise ValueError(f"init has already chosen the transport {_world.transport!r}, not {transport!r}")
+    if timeout != 1800:
+        watchdog.timeout = timeout
+    # A spawned DataLoader worker runs the script's top level again. It may look, and starts nothing.
+    if discovery.in_worker() or (not _world and _lightning_may_start_ranks(launch)):
+        return _world or World(*launch[1:], _choose_device(requested, launch.local_rank))
+    if not (_world and dist.is_initialized()):
+        discovery.chosen = discovery.chosen if _world else transport
+        _world = _join(launch, str(_world.device) if _world else requested)
+        groups.forget()
     return _world
+
+
+def _lightning_may_start_ranks(launch: Launch) -> bool:
+    """It would take a default process group for its own, and leave the ranks that it starts waiting."""
+    imported = {"lightning", "pytorch_lightning", "lightning_fabric"} & sys.modules.keys()
+    launched = launch.launcher not in ("none", "env") or "RANK" in os.environ
+    return bool(imported) and not (
+        launched or dist.is_initialized() or discovery.automatic_transport() == "mpi"
+    )
 
 
 def _choose_device(requested: str | None, local_rank: int) -> torch.device:
@@ -72,58 +85,76 @@ def _choose_device(requested: str | None, local_rank: int) -> torch.device:
     return torch.device(placement.choose_device(requested, local_rank, gpus))
 
 
-def _check_repeat(world: World, requested: str | None, transport: str) -> None:
-    if requested not in (None, world.device.type, str(world.device)):
-        raise ValueError(f"init has already placed this rank on {world.device}, not {requested}")
-    if world.size > 1 and transport not in ("auto", world.transport):
-        raise ValueError(f"init has already chosen the transport {world.transport!r}, not {transport!r}")
-
-
-def _join(launch: Launch, requested: str | None, transport: str) -> World:
-    found = discovery.automatic_transport()
-    if transport == "mpi" and found == "torch":
-        if not launch.uses_mpi:
-            raise JobError('transport="mpi" needs ranks that mpirun, srun or `syncnorm launch` started.')
-        found = "mpi"
-    mpi_job = discovery.mpi_job() if found == "mpi" else None
-    job = mpi_job or (discovery.torch_job() if found and dist.is_initialized() else None)
+def _join(launch: Launch, requested: str | None) -> World:
+    transport = discovery.transport(discovery.chosen)
+    mpi_job = discovery.mpi_job() if "mpi" in (transport, discovery.automatic_transport()) else None
+    job = mpi_job or (discovery.torch_job() if transport and dist.is_initialized() else None)
     rank, size = (job.rank, len(job.ranks)) if job else (launch.rank, launch.size)
-
-    with watchdog.waiting("waiting for all ranks to start torch.distributed") if size > 1 else nullcontext():
-        store = None if dist.is_initialized() else _open_store(mpi_job, launch)
-        node = job.node() if job else _find_node(store, rank, size)
-        local_rank = node.index(rank)
-        device = _choose_device(requested, local_rank)
+    if size > 1:
+        shutdown.guard(rank)
+    if transport == "torch":
+        order_nccl_launches()
+    with watchdog.waiting("waiting for all ranks to start torch.distributed"):
+        store = None if dist.is_initialized() else _open_store(mpi_job, size)
+        node = job.node() if job else find_node(store, rank, size) if store else (rank,)
+        device = _choose_device(requested, node.index(rank))
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if store is not None:
-            if len(node) == size:
-                rendezvous.stay_on_loopback()
-            _start_torch(store, rank, size, device)
+        if len(node) == size and store:
+            network.steer(network.LOOPBACK, "GLOO", "NCCL")
+        if store:
+            _start_torch(store, rank, size, device, sees_no_gpu=(requested, device.type) == (None, "cpu"))
+    _export(Launch(launch.launcher, rank, size, node.index(rank), len(node)), mpi_job)
     if size > 1:
         _divide_cores(mpi_job.core_share if mpi_job else None, len(node))
         if not mpi_job:
             discovery.torch_job()  # so that its watchdog runs before any layer does
-    return World(
-        rank, size, local_rank, len(node), device, found if transport == "auto" else found and transport
-    )
+    return World(rank, size, node.index(rank), len(node), device, transport if size > 1 else None)
 
 
-def _open_store(mpi_job: MpiJob | None, launch: Launch) -> dist.Store:
+def _open_store(mpi_job: MpiJob | None, size: int) -> dist.Store:
     if mpi_job:
-        mpi_job.rendezvous.steer_gloo()
-        store = mpi_job.rendezvous.connect()
-    elif launch.size > 1:
-        shutdown.guard(launch.rank)
-        store, _, _ = next(dist.rendezvous("env://", timeout=watchdog.patience()))
+        network.steer(mpi_job.host, "GLOO")  # or it offers its peers whatever the host name resolves to
+        store = mpi_job.connect()
     else:
-        store = dist.HashStore()
+        store = (
+            next(dist.rendezvous("env://", timeout=watchdog.patience()))[0] if size > 1 else dist.HashStore()
+        )
     return dist.PrefixStore(fresh_prefix(), store)
 
 
-def _find_node(store: dist.Store | None, rank: int, size: int) -> tuple[int, ...]:
-    """Asks the ranks themselves, because a job that was set up by hand may lack LOCAL_RANK."""
-    return find_node(dist.PrefixStore("node", store), rank, size) if store and size > 1 else (rank,)
+def _start_torch(store: dist.Store, rank: int, size: int, device: torch.device, sees_no_gpu: bool) -> None:
+    """The ranks agree on the backend first: with different ones they would wait until the timeout."""
+    offers_nccl = device.type == "cuda" and dist.is_nccl_available()
+    mine = f"GPU {torch.cuda.get_device_properties(device).uuid}" if offers_nccl else "no GPU" * sees_no_gpu
+    found = gather(store, "gpu", rank, size, mine)
+    gpus = {name for name in found if name.startswith("GPU")}
+    if gpus and (blind := [other for other in range(size) if found[other] == "no GPU"]):
+        raise JobError(
+            f"No GPU is visible to {name_ranks(blind)}, while other ranks have one. Check the driver and "
+            'CUDA_VISIBLE_DEVICES there, or call syncnorm.init("cpu") on ranks that are meant to have none.'
+        )
+    # NCCL refuses ranks that share a GPU. Indices cannot tell, since each rank may see other GPUs.
+    backend = "cpu:gloo,cuda:nccl" if len(gpus) == size else "gloo"
+    hook = sys.excepthook
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=watchdog.patience())
+    sys.excepthook = hook if shutdown.owner else functools.partial(shutdown.explain_exception, hook)
+
+
+def _export(place: Launch, mpi_job: MpiJob | None) -> None:
+    """Sets those of torchrun's variables that are missing, or all of them if they describe another job."""
+    if mpi_job:
+        variables = torchrun_variables(place, mpi_job.node_number, mpi_job.host, mpi_job.spare_port)
+    elif place.size == 1 and place.launcher in ("hydra", "openmpi"):
+        variables = torchrun_variables(place, 0, network.LOOPBACK, network.reserved_port().getsockname()[1])
+    elif place.size > 1 and place.launcher != "none":
+        variables = dict(zip(TORCH_PLACE, map(str, place[1:]), strict=True))
+    else:
+        return
+    stale = mpi_job and any(
+        os.environ.get(name, variables[name]) != variables[name] for name in TORCH_PLACE[:2]
+    )
+    os.environ.update({name: value for name, value in variables.items() if stale or name not in os.environ})
 
 
 def _divide_cores(share: Fraction | None, local_size: int) -> None:
@@ -134,15 +165,23 @@ def _divide_cores(share: Fraction | None, local_size: int) -> None:
         torch.set_num_threads(placement.thread_count(share or Fraction(cores, local_size), smt))
 
 
-def _start_torch(store: dist.Store, rank: int, size: int, device: torch.device) -> None:
-    nccl = device.type == "cuda" and dist.is_nccl_available() and _gpus_differ(store, rank, size, device)
-    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
-    hook = sys.excepthook
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=watchdog.patience())
-    sys.excepthook = hook  # ours labels tracebacks already
+def connect(transport: str) -> groups.Group:
+    """All ranks on "mpi" or "torch", whichever the layers use. It really exchanges, even among one rank."""
+    if transport not in ("mpi", "torch"):
+        raise ValueError(f'transport must be "mpi" or "torch", not {transport!r}')
+    if transport == "torch" and not dist.is_initialized():
+        init()
+    job = discovery.mpi_job() if transport == "mpi" else discovery.torch_job()
+    return groups.group_of(job, job.ranks)
 
 
-def _gpus_differ(store: dist.Store, rank: int, size: int, device: torch.device) -> bool:
-    """NCCL refuses ranks that share a GPU. Indices cannot tell, since each rank may see other GPUs."""
-    store.set(f"gpu/{rank}", str(torch.cuda.get_device_properties(device).uuid))
-    return len(set(store.multi_get([f"gpu/{other}" for other in range(size)]))) == size
+@contextlib.contextmanager
+def force(transport: str) -> Iterator[None]:
+    """Inside, layers exchange on `transport`, even in a world of one. For benchmarks and tests."""
+    before, discovery.forced = discovery.forced, connect(transport).transport
+    groups.forget()
+    try:
+        yield
+    finally:
+        discovery.forced = before
+        groups.forget()

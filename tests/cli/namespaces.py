@@ -15,7 +15,7 @@ HOSTS = {"nodea": "10.213.0.1", "nodeb": "10.213.0.2"}
 SSH = """#!/bin/sh
 while [ "${{1#-}}" != "$1" ]; do shift; done
 host=$1; shift
-[ -x {folder}/"$host" ] || {{ echo "ssh: Could not resolve hostname $host" >&2; exit 255; }}
+[ -x {folder}/"$host" ] || {{ echo "ssh: Could not resolve hostname $host" >&2; sleep 1; exit 255; }}
 cd /
 env -i PATH=/usr/sbin:/usr/bin:/bin HOME={folder} SYNCNORM_TEST_MARK="$SYNCNORM_TEST_MARK" \\
     setsid --fork {folder}/"$host" sh -c "$*" | cat
@@ -35,7 +35,9 @@ def two_hosts(folder):
     """Fills `folder` with `ssh`, and with `nodea` and `nodeb`, which run a command on that host."""
     namespaces = {host: f"syncnorm-{os.getpid()}-{host}" for host in HOSTS}
     (folder / "hosts").write_text(
-        "127.0.0.1 localhost\n" + "".join(f"{HOSTS[host]} {host}\n" for host in HOSTS)
+        "".join(
+            f"{at} {host}\n::ffff:{at} {host}\n" for host, at in {"localhost": "127.0.0.1", **HOSTS}.items()
+        )
     )
     scripts = {host: ENTER.format(namespace=namespaces[host], folder=folder, host=host) for host in HOSTS}
     for name, text in (scripts | {"ssh": SSH.format(folder=folder)}).items():

@@ -24,7 +24,7 @@ def join():
 
 def describe(*_):
     world = join()
-    names = ("OMP_NUM_THREADS", "MALLOC_MMAP_MAX_", "AWKWARD")
+    names = ("OMP_NUM_THREADS", "AWKWARD", "CUDA_VISIBLE_DEVICES", "UCX_NET_DEVICES", "RANK", "MASTER_PORT")
     facts = {name: os.environ.get(name) for name in names} | {
         "rank": world.rank,
         "size": world.size,
@@ -69,6 +69,8 @@ def fail(how):
     world.Barrier()
     if RANK == 1 and how == "exit":
         raise SystemExit(6)
+    if (RANK == 1 and how == "leave") or how == "all leave":
+        os._exit(0)
     if RANK == 1 and how == "killed":
         os.kill(os.getpid(), signal.SIGKILL)
     if RANK == 1 and how == "abort":

@@ -6,11 +6,15 @@ import torch
 
 import syncnorm
 from syncnorm.cli import examination
-from syncnorm.cli.diagnosis import Record, diagnose, show
+from syncnorm.cli.diagnosis import Record, Trial, diagnose, show
 from syncnorm.comm import World
-from tests.support.jobs import run
+from tests.support.jobs import run, run_job
 
 DOCTOR = [sys.executable, "-m", "syncnorm", "doctor"]
+
+
+def trials(**changes):
+    return {"mpi": Trial(1e-7, [0.5], 1e-5)._replace(**changes)}
 
 
 def record(rank, **changes):
@@ -26,9 +30,7 @@ def record(rank, **changes):
         software="syncnorm 1",
         transport="MPICH",
         kernel_failure=None,
-        error=1e-7,
-        moving_statistics=[0.5],
-        exchange_seconds=1e-5,
+        trials=trials(),
     )
     return healthy._replace(**changes)
 
@@ -38,6 +40,17 @@ def test_alone_it_starts_ranks_and_proves_that_they_synchronize():
     assert job.returncode == 0, job.stdout
     for fact in ("MPI_THREAD_", "ranks with different data", "us for 1025 doubles", "no problems found"):
         assert fact in job.stdout, job.stdout
+
+
+@pytest.mark.slow
+def test_where_the_job_has_nccl_it_tries_both_transports_and_names_the_faster():
+    """Gloo stands in for NCCL."""
+    script = (
+        "import torch, syncnorm.cli as c; torch.distributed.get_backend_config = lambda: 'nccl'; c.main()"
+    )
+    job = run_job(2, "-c", script, "doctor")
+    assert job.returncode == 0 and "exchange over torch" in job.stdout, job.stdout
+    assert "exchange over mpi" in job.stdout and "faster here: --transport" in job.stdout
 
 
 def test_without_mpi_it_says_how_to_get_one():
@@ -71,17 +84,18 @@ def test_the_proof_fails_for_a_layer_that_stays_local():
 @pytest.mark.parametrize(
     ("changes", "is_problem", "text", "fix"),
     [
-        ({"error": 0.5}, True, "not those of the whole batch", "another MPI"),
-        ({"error": float("nan")}, True, "not those of the whole batch", "another MPI"),
-        ({"moving_statistics": [0.6]}, True, "moving statistics on rank 1", "another MPI"),
-        ({"kernel_failure": "ImportError: cupy", "error": None}, True, "ImportError: cupy", "cuda12"),
+        ({"trials": trials(error=0.5)}, True, "not those of the whole batch", "another MPI"),
+        ({"trials": trials(error=float("nan"))}, True, "not those of the whole batch", "another MPI"),
+        ({"trials": trials(running_statistics=[0.6])}, True, "statistics on rank 1", "another MPI"),
+        ({"trials": trials(failure="no peer access")}, True, "fails on rank 1: no peer", "--gpus-per-node"),
+        ({"kernel_failure": "ImportError: cupy"}, True, "ImportError: cupy", "cuda12"),
         ({"software": "syncnorm 2"}, False, "other software", "one environment"),
         ({"gpu_id": None}, False, "torch cannot use", "CUDA build"),
         ({"gpu_id": "gpu-0"}, False, "ranks 0-1: a shared GPU", "one rank per GPU"),
         ({"threads": 16}, False, "more threads than cores", "OMP_NUM_THREADS"),
         ({"cores": [16], "threads": 1}, False, "bound to one", "--bind-to none"),
         ({"cores": [0], "threads": 1, "host_cores": 2}, False, "less than one core", "fewer ranks"),
-        ({"exchange_seconds": 0.01}, False, "over 1 ms", "node"),
+        ({"trials": trials(exchange_seconds=0.01)}, False, "over 1 ms", "node"),
     ],
 )
 def test_each_fault_is_found_and_comes_with_its_fix(capsys, changes, is_problem, text, fix):

@@ -33,19 +33,19 @@ def test_arguments_and_folder_reach_every_rank_unchanged(tmp_path):
     for rank in ranks:
         assert rank["argv"] == arguments
         assert rank["folder"] == rank["path"] == str(folder)
-        assert rank["cores"] == CORES
+        assert rank["cores"] == CORES and rank["RANK"] == str(rank["rank"])
         assert 1 <= int(rank["OMP_NUM_THREADS"]) <= max(1, len(CORES) // 3)
     assert not list(tmp_path.rglob("pwned"))
 
 
 def test_a_module_runs_with_the_users_own_settings():
-    settings = {"OMP_NUM_THREADS": "5", "MALLOC_ARENA_MAX": "2", "PYTHON": sys.executable}
+    settings = {"OMP_NUM_THREADS": "5", "UCX_NET_DEVICES": "all", "PYTHON": sys.executable}
     job = run(
         [ROOT / "launch/local.sh", "-n", 2, "-m", "tests.cli.rank_script", "describe", "-m"], env=settings
     )
     for rank in facts(job.stdout):
         assert rank["argv"] == [str(RANK), "describe", "-m"]
-        assert (rank["OMP_NUM_THREADS"], rank["MALLOC_MMAP_MAX_"]) == ("5", None)
+        assert (rank["OMP_NUM_THREADS"], rank["UCX_NET_DEVICES"]) == ("5", "all")
 
 
 @pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
@@ -91,6 +91,8 @@ def test_spawned_workers_find_the_script():
         ("exit", 6, "ended with code 6"),
         ("killed", 137, "ended with code 137, Killed"),
         ("abort", 7, ""),
+        ("leave", 1, "ended with code 0, by os._exit"),
+        pytest.param("all leave", 0, "", marks=pytest.mark.slow),
     ],
 )
 def test_one_failure_ends_all_ranks_despite_live_threads(how, code, shown):
@@ -170,6 +172,7 @@ def test_a_dry_run_starts_nothing_and_prints_a_command_that_works(tmp_path):
         (["--hosts=-oProxyCommand=id", "--dry-run", RANK], {}, "is not a host name"),
         (["--mpiexec", "true", RANK], {}, "does not belong to"),
         (["--log-dir", RANK, RANK], {}, "--log-dir"),
+        ([RANK], {"SYNCNORM_TRANSPORT": "nccl"}, "--transport"),
         ([RANK], {"MPI4PY_LIBMPI": "/no/libmpi.so"}, "finds no MPI library"),
     ],
 )

@@ -3,15 +3,16 @@
 import os
 import signal
 import tempfile
+import threading
+import time
 from io import FileIO
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from syncnorm.cli import LaunchError, machine, output, starters
-from syncnorm.cli.launch import Request, start
+from syncnorm.cli.launch import launch
 from syncnorm.cli.rank import pinned_cores
 from syncnorm.cli.task import Task
 
@@ -26,28 +27,33 @@ def program(path, prints):
     return str(path)
 
 
-def through_stream(chunks, log=None):
+def through_relay(chunks, log=None):
+    source, sink = os.pipe()
     with tempfile.TemporaryFile() as file:
-        stream = output.Stream(file.fileno(), b"[1] ", log)
+        thread = threading.Thread(target=output.relay, args=(source, file.fileno(), b"[1] ", log))
+        thread.start()
         for chunk in chunks:
-            stream.write(chunk)
-        stream.finish()
+            os.write(sink, chunk)
+            time.sleep(0.005)
+        os.close(sink)
+        thread.join()
+        os.close(source)
         file.seek(0)
         return file.read()
 
 
-@pytest.mark.parametrize("hold", [-1, 60])
+@pytest.mark.parametrize("hold", [0.001, 60])
 def test_labels_do_not_depend_on_how_output_is_cut(monkeypatch, hold):
     monkeypatch.setattr(output, "_HOLD_SECONDS", hold)
     text = b"a\r\n\n10%\r20%\nend"
     for cut in range(len(text)):
-        assert through_stream([text[:cut], text[cut:]]) == b"[1] a\r\n[1] \n[1] 10%\r[1] 20%\n[1] end\n"
+        assert through_relay([text[:cut], text[cut:]]) == b"[1] a\r\n[1] \n[1] 10%\r[1] 20%\n[1] end\n"
 
 
-def test_a_full_disk_stops_the_log_and_not_the_output():
+def test_a_full_disk_stops_the_log_and_not_the_output(capfd):
     with FileIO("/dev/full", "w") as log:
-        shown = through_stream([b"one\n", b"two\n"], log)
-    assert shown.count(b"stopped writing /dev/full") == 1 and shown.endswith(b"[1] two\n")
+        assert through_relay([b"one\n", b"two\n"], log) == b"[1] one\n[1] two\n"
+    assert capfd.readouterr().err.count("stopped writing the log") == 1
 
 
 @given(st.integers(1, 40), st.integers(1, 40))
@@ -59,7 +65,7 @@ def test_pinning_uses_cores_evenly(cores, ranks):
 
 
 def test_a_long_command_line_is_cut_into_words_that_linux_takes():
-    task = Task("1", [os.urandom(100).hex() for _ in range(2000)], False, "/", True, None, "share", [])
+    task = Task(1, [os.urandom(100).hex() for _ in range(2000)], *[None] * 11)
     assert max(map(len, task.encode())) < 2**17 and Task.decode(task.encode()) == task
 
 
@@ -110,5 +116,5 @@ def test_the_default_is_one_rank_per_gpu(monkeypatch, capsys, environment, ranks
     monkeypatch.setattr(machine, "find_library", lambda: MPICH)
     monkeypatch.setattr(machine, "find_mpiexec", lambda *_: "mpiexec")
     monkeypatch.setattr(starters, "srun", lambda *_: None)
-    start(Request([str(Path(__file__))], dry_run=True))
+    launch([__file__], dry_run=True)
     assert f"\nmpiexec -n {ranks} " in capsys.readouterr().out

@@ -13,6 +13,7 @@ import sys
 import pytest
 
 from tests.cli.running import RANK, facts, wait_until
+from tests.comm.test_healthy_jobs import SCRIPTS, check_torchrun_style
 from tests.support.jobs import MPIEXEC, ROOT, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -57,8 +58,8 @@ class Slurm:
     def expect(self, job, text, count=1):
         wait_until(lambda: self.output(job).count(text) >= count, lambda: self.output(job), timeout=240)
 
-    def finish(self, job):
-        wait_until(lambda: not self("squeue", "--noheader").stdout, lambda: self.output(job), timeout=400)
+    def finish(self, job, timeout=90):
+        wait_until(lambda: not self("squeue", "--noheader").stdout, lambda: self.output(job), timeout=timeout)
         return int(re.search(r" ExitCode=(\d+)", self("scontrol", "show", "job", job).stdout)[1])
 
 
@@ -100,12 +101,18 @@ def test_the_allocation_or_n_sets_the_ranks(slurm, options, arguments, ranks):
     assert [rank["argv"][2:] for rank in seen] == [["a b", "$HOME", "-n"]] * ranks
 
 
+def test_a_script_for_torchrun_matches_one_process(slurm):
+    job = slurm.submit(SCRIPTS / "torchrun_style.py")
+    done = subprocess.CompletedProcess([], slurm.finish(job), slurm.output(job))
+    check_torchrun_style(done, "mpi", [(0, 0, 2), (0, 1, 2)])
+
+
 def test_mpiexec_works_inside_an_allocation(slurm):
     job = slurm.submit("--mpiexec", MPIEXEC[0], RANK, "describe")
     assert slurm.finish(job) == 0 and len(facts(slurm.output(job))) == 2, slurm.output(job)
 
 
-@pytest.mark.parametrize(("how", "code"), [("early", 1), ("exit", 6), ("killed", 137)])
+@pytest.mark.parametrize(("how", "code"), [("early", 1), ("exit", 6), ("killed", 137), ("leave", 1)])
 def test_a_failure_ends_the_job_with_its_code(slurm, how, code):
     job = slurm.submit(RANK, "fail", how)
     assert slurm.finish(job) == code, slurm.output(job)
@@ -126,7 +133,7 @@ def test_the_time_limits_warning_stops_training_and_one_rank_resumes(slurm, tmp_
     slurm.expect(job, "epoch 1/")
     minutes_run = int(slurm("squeue", "--noheader", "--format=%M").stdout.partition(":")[0])
     slurm("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes_run + 3}")  # the warning is now near
-    assert slurm.finish(job) == 0, slurm.output(job)
+    assert slurm.finish(job, timeout=400) == 0, slurm.output(job)
     first, second = re.findall(r"stopped at step (\d+)", slurm.output(job))
     assert first == second
     job = slurm.submit(*train, "--epochs", int(first) // 44 + 2, options=["--ntasks=1"])

@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
 
 from tests.cli.running import RANK, Running, facts
+from tests.comm.test_healthy_jobs import SCRIPTS, check_torchrun_style
 from tests.support.jobs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -19,6 +21,7 @@ def launch(cluster):
             "PATH": f"{cluster}:{os.environ['PATH']}",
             "PYTHON": sys.executable,
             "AWKWARD": "it's $HOME; `id`",
+            "CUDA_VISIBLE_DEVICES": "3",
             "HYDRA_LAUNCHER_EXEC": str(cluster / "ssh"),
             "UCX_TLS": "tcp,self",  # UCX sees one kernel, and would use shared memory between the hosts
         }
@@ -33,9 +36,17 @@ def test_a_host_file_places_ranks_with_our_folder_environment_and_arguments(laun
         assert job.finish() == 0, job.output
         ranks = facts(job.output)
     assert [rank["host"] for rank in ranks] == ["nodea", "nodeb", "nodeb"]
+    assert [rank["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["3", None, None]
     for rank in ranks:
         assert rank["argv"][2:] == ["a b", "$HOME", ":"]
         assert (rank["folder"], rank["AWKWARD"]) == (str(ROOT), "it's $HOME; `id`")
+
+
+@pytest.mark.parametrize("hosts", ["nodea:1,nodeb:2", "nodeb:1,nodea:2"])
+def test_a_script_for_torchrun_matches_one_process(launch, hosts):
+    with launch(hosts, SCRIPTS / "torchrun_style.py") as job:
+        done = subprocess.CompletedProcess([], job.finish(timeout=240), job.output)
+    check_torchrun_style(done, "mpi", [(0, 0, 1), (1, 0, 2), (1, 1, 2)])
 
 
 def test_signals_reach_the_other_host(launch):

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.cli.running import LAUNCH
 from tests.support.jobs import MPIEXEC, run, run_job
 
 SCRIPT = Path(__file__).parent / "scripts" / "failing.py"
@@ -41,7 +42,9 @@ def test_diverged_ranks_name_their_layers_and_fail_even_if_the_script_catches_th
         for case, (most, last) in places.items():
             errors = re.findall(f"CAUGHT {transport} {case} untouched=True (.*)", output)
             assert len(errors) == 3 and len(set(errors)) == 1, output
-            assert re.search(f"ranks 0-1: the {most}.*\n  rank 2: the {last}", ast.literal_eval(errors[0]))
+            assert re.search(
+                f"ranks 0-1: the {most}.*\n  rank 2: the (first )?{last}", ast.literal_eval(errors[0])
+            )
     assert output.count("STILL BROKEN") == 18
 
 
@@ -68,7 +71,7 @@ def test_one_more_batch_under_ddp(longer, ending):
     output = fail("uneven_ddp", longer, ending)
     assert UNEVEN in output, output
     if ending != "destroy_process_group":
-        assert f"rank {longer}: waiting at the start of a DistributedDataParallel forward" in output
+        assert f"rank {longer}: waiting in torch.distributed's broadcast" in output
 
 
 @pytest.mark.slow
@@ -85,22 +88,27 @@ def test_one_more_batch_without_a_launcher(tmp_path):
 
 def test_join_without_throwing():
     output = fail("uneven_join")
-    assert "rank 0 joined without them" in output and "throw_on_early_termination=True" in output, output
+    assert "rank 0: waiting in torch.distributed's all_reduce\n" in output, output
+    assert (
+        "rank 1: waiting in the forward of layer 'norm'" in output
+        and "throw_on_early_termination=True" in output
+    ), output
 
 
 @pytest.mark.parametrize(
-    ("how", "when", "last_line", "code"),
+    ("launcher", "how", "last_line", "code"),
     [
-        ("raise", "late", "OSError: the disk is full", 1),
-        ("exit", "late", "SystemExit: 7", 7),
-        ("raise", "early", "OSError: the disk is full", 1),
-        pytest.param("SystemExit", "late", "SystemExit: no data", 1, marks=pytest.mark.slow),
-        pytest.param("return", "late", "SystemExit: 5", 5, marks=pytest.mark.slow),
-        pytest.param("SIGINT", "late", "KeyboardInterrupt", 130, marks=pytest.mark.slow),
+        ("mpiexec", "raise", "OSError: the disk is full", 1),
+        ("launch", "exit", "SystemExit: 7", 7),
+        pytest.param("launch", "raise", "OSError: the disk is full", 1, marks=pytest.mark.slow),
+        pytest.param("launch", "SystemExit", "SystemExit: no data", 1, marks=pytest.mark.slow),
+        pytest.param("launch", "return", "SystemExit: 5", 5, marks=pytest.mark.slow),
+        pytest.param("mpiexec", "SIGINT", "KeyboardInterrupt", 130, marks=pytest.mark.slow),
     ],
 )
-def test_a_failing_rank_with_a_live_thread(how, when, last_line, code):
-    job = run_job(2, SCRIPT, "die", how, when)
+def test_a_failing_rank_with_a_live_thread(launcher, how, last_line, code):
+    start = [*LAUNCH, "-n", 2] if launcher == "launch" else [*MPIEXEC, "-n", 2, sys.executable]
+    job = run([*start, SCRIPT, "die", how])
     output = failed(job)
     assert "[rank1]: Traceback" in output and f"[rank1]: {last_line}" in output, output
     assert re.search(r'\[rank1\]:   File ".*failing.py", line \d+, in <module>', output)
@@ -108,8 +116,39 @@ def test_a_failing_rank_with_a_live_thread(how, when, last_line, code):
     assert job.returncode == code
 
 
-def test_a_killed_rank():
-    fail("die", "SIGKILL")
+def test_a_rank_that_exits_with_a_live_thread_while_another_waits():
+    output = fail("die", "exit", "waiting")
+    assert "rank 1 finished without them:\n[rank0]:   rank 0: waiting in the forward of" in output, output
+
+
+@pytest.mark.slow
+def test_a_rank_that_exits_before_it_has_started_mpi():
+    output = fail("die", "exit", "early")
+    assert "has exited while this one waits" in output or "exited with non-zero status" in output, output
+
+
+@pytest.mark.slow
+def test_a_rank_that_leaves_halfway_by_os_exit():
+    output = failed(run([*LAUNCH, "-n", 2, SCRIPT, "die", "_exit", "waiting"]))
+    assert re.search("rank 1 on .* ended with code 0, by os._exit", output), output
+
+
+@pytest.mark.slow
+def test_init_process_group_after_init_gives_the_line_to_change():
+    output = fail("start_twice")
+    assert 'dist.init_process_group("gloo")' in output and "if not torch.distributed.is_initialized" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variable", ["PMIX_RANK", "PALS_RANKID"])
+def test_a_launcher_that_gives_only_a_rank(variable):
+    output = failed(run([sys.executable, SCRIPT, "start"], env={variable: "1"}))
+    assert "Several processes were started" in output, output
+
+
+def test_a_killed_rank_leaves_no_shared_memory():
+    output = fail("die", "SIGKILL")
+    assert not any(map(os.path.exists, re.findall("MAPPED (.*mpich_shm.*)", output)))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +158,7 @@ def test_a_killed_rank():
 def test_a_stall_is_reported_and_then_times_out(where, place):
     output = fail("stall", where)
     assert re.search(rf"\[rank0\]: syncnorm: Still {place}( \(of .*\))? after", output), output
-    assert f"Timed out after 3 s, {place}" in output and ", in stall" in output
+    assert f"Timed out after 3 s, {place}" in output and " in stall\n" in output
     assert where == "start" or "No word from rank 1." in output
 
 

@@ -1,6 +1,7 @@
 """Jobs that must succeed, with no false alarm."""
 
 import json
+import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from syncnorm.comm import placement
-from syncnorm.comm.mpi_library import FINALIZED
+from syncnorm.comm.mpi import FINALIZED
+from tests.cli.running import LAUNCH
 from tests.support.jobs import MPIEXEC, ROOT, run, run_job
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -28,7 +30,8 @@ def check_healthy(job, transport):
         assert seen["join"] and seen["batches"] == 10
         assert seen["sum"] == seen["restarted"] == seen["caught"] == 3
         assert seen["listening"] == ["127.0.0.1"]
-        assert transport == "mpi" or seen["destroyed"]
+        assert seen["second thread" if transport == "mpi" else "destroyed"] and seen["forked"] == 5
+        assert seen["variables"] == [str(rank), str(rank), "2", "0"]
     assert first["mean"] == second["mean"]
     return first
 
@@ -45,10 +48,13 @@ def test_two_jobs_at_once_with_workers_long_pauses_and_a_restart():
         divided = pool.submit(
             run, ["env", "-u", "OMP_NUM_THREADS", *job, "fork", "spawn"], env=mpi, timeout=280
         )
-        chosen = pool.submit(run, ["env", "OMP_NUM_THREADS=2", *job, "forkserver"], env=mpi, timeout=280)
+        chosen = pool.submit(
+            run, ["env", "OMP_NUM_THREADS=2", *job, "forkserver", "script"], env=mpi, timeout=280
+        )
     divided, chosen = check_healthy(divided.result(), "mpi"), check_healthy(chosen.result(), "mpi")
     assert divided["fork"] == {"rank": 0, "refused": True, "mpi": True}
     assert divided["spawn"] == chosen["forkserver"] == {"rank": 0, "refused": True, "mpi": False}
+    assert "a process that a rank started" in chosen["script"]
     cores = len(placement.usable_cores()) // placement.threads_per_core()
     assert divided["threads"] == max(1, cores // 2)
     assert chosen["threads"] == 2 or cores < 2
@@ -58,6 +64,39 @@ def test_torchrun_started_by_mpirun(free_port):
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port}"]
     job = run_job(1, *torchrun, "--nproc-per-node=2", SCRIPTS / "healthy.py", "fork")
     assert check_healthy(job, "torch")["fork"] == {"rank": 0, "refused": True, "mpi": False}
+
+
+def check_torchrun_style(job, transport, places):
+    """`places` holds each rank's node, local rank and local size."""
+    ranks = sorted(seen_by_ranks(job), key=lambda seen: seen["RANK"])
+    assert [(seen["GROUP_RANK"], seen["LOCAL_RANK"], seen["LOCAL_WORLD_SIZE"]) for seen in ranks] == places
+    assert {seen["transport"] for seen in ranks} == {transport}
+    return ranks
+
+
+@pytest.mark.parametrize("transport", ["auto", pytest.param("torch", marks=pytest.mark.slow)])
+def test_a_script_for_torchrun_matches_one_process_under_the_launcher(transport):
+    stale = {"MASTER_PORT": "1", "WORLD_SIZE": "8", "RANK": "5"}
+    job = run([*LAUNCH, "-n", 2, "--transport", transport, SCRIPTS / "torchrun_style.py"], env=stale)
+    for seen in check_torchrun_style(job, transport.replace("auto", "mpi"), [(0, 0, 2), (0, 1, 2)]):
+        assert seen["listening"] == ["127.0.0.1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
+def test_lightning_starts_its_own_ranks_after_init(strategy):
+    job = run(
+        [sys.executable, SCRIPTS / "lightning_after_init.py", strategy], env={"GLOO_SOCKET_IFNAME": "lo"}
+    )
+    assert seen_by_ranks(job) == [[0.5, 2]] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("MPI4PY_LIBMPI" not in os.environ, reason="needs Open MPI")
+def test_ranks_that_were_given_only_pmixs_variables_join():
+    hide = "unset OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_RANK; exec $0 $1"
+    job = run([*MPIEXEC, "-n", 2, "sh", "-c", hide, sys.executable, ROOT / "examples/minimal.py"])
+    assert job.returncode == 0 and job.stdout.count(" of 2: loss") == 2, job.stdout
 
 
 OWN_MPI = """
@@ -89,9 +128,11 @@ ALONE = """
 import sys
 import syncnorm.comm.environment, syncnorm.comm.placement
 assert "torch" not in sys.modules
-import torch, syncnorm
+import threading, torch, syncnorm
 from syncnorm import comm
 
+syncnorm.SyncBatchNorm1d(4)
+assert sys.excepthook is sys.__excepthook__ and threading.active_count() == 1
 assert comm.resolve(None) is comm.resolve("node") is comm.resolve(4) is None
 world = syncnorm.init()
 assert (world.rank, world.size, world.transport) == (0, 1, None) and syncnorm.init() is world

@@ -1,15 +1,21 @@
 """Reading the launcher's environment, and choosing cores, devices and addresses."""
 
+import socket
+import sys
+import types
+
 import pytest
+import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
 import syncnorm
-from syncnorm.comm import JobError, check_group, discovery
-from syncnorm.comm.environment import Launch, detect_launch
-from syncnorm.comm.placement import choose_device, core_share, thread_count
-from syncnorm.comm.rendezvous import choose_address
+from syncnorm.comm import JobError, check_group, discovery, groups, network, world
+from syncnorm.comm.environment import Launch, detect_launch, torchrun_variables
+from syncnorm.comm.job import HARMLESS_FORWARDS
+from syncnorm.comm.network import choose_address
+from syncnorm.comm.placement import choose_device, core_share, mpi_vendor, thread_count
 
 HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 OPEN_MPI = {
@@ -18,6 +24,7 @@ OPEN_MPI = {
 }
 SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0"}
 BY_HAND = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
+EXPORTED = torchrun_variables(Launch("srun", 1, 2, 0, 1), 1, "node", 1234)
 TORCHRUN = BY_HAND | {"TORCHELASTIC_RUN_ID": "none"}
 
 
@@ -30,6 +37,11 @@ TORCHRUN = BY_HAND | {"TORCHELASTIC_RUN_ID": "none"}
         (OPEN_MPI | BY_HAND, Launch("openmpi", 3, 4, 1, 2)),
         (OPEN_MPI | TORCHRUN, Launch("torchrun", 5, 8, 1, 4)),
         (SRUN | BY_HAND, Launch("env", 5, 8, 1, 4)),
+        (SRUN | EXPORTED, Launch("srun", 1, 2, 0, 1)),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "2"}, Launch("srun", 1, 2, 0, 3)),
+        ({"PMIX_RANK": "3"}, Launch("pmix", 3, 4, 0, 1)),
+        ({"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "4", "PMIX_RANK": "0"}, Launch("pals", 0, 4, 0, 4)),
+        ({"WORLD_SIZE": "2", "LOCAL_RANK": "1"}, Launch("env", 1, 2, 1, 2)),
         (SRUN | {"WORLD_SIZE": "1", "PMI_SIZE": "2"}, Launch("srun", 1, 2, 0, 1)),
     ],
 )
@@ -55,11 +67,15 @@ def test_a_garbled_variable_is_named():
         (HYDRA | TORCHRUN, 0, "torch"),
         (SRUN, 0, "mpi"),
         (SRUN, 2, "torch"),
+        (SRUN | EXPORTED, 2, "mpi"),
+        ({"PMIX_RANK": "0"}, 0, "mpi"),
+        ({"PALS_RANKID": "0"}, 4, "torch"),
     ],
 )
 def test_the_automatic_transport(monkeypatch, environ, torch_size, transport):
-    monkeypatch.setattr(discovery, "detect_launch", lambda: detect_launch(environ))
-    monkeypatch.setattr(discovery, "_mpi_jobs", {})
+    for name, value in environ.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(discovery, "mpi_jobs", {})
     monkeypatch.setattr(dist, "is_initialized", lambda: torch_size > 0)
     monkeypatch.setattr(dist, "get_world_size", lambda: torch_size)
     assert discovery.automatic_transport() == transport
@@ -138,3 +154,77 @@ def test_a_bad_group(spec, error, words):
 def test_bad_arguments_to_init(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         syncnorm.init(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("environ", "wanted", "transport"),
+    [(HYDRA, "auto", "torch"), (HYDRA, "mpi", "mpi"), ({}, "auto", None)],
+)
+def test_the_variable_is_the_default_transport(monkeypatch, environ, wanted, transport):
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    for name, value in (environ | {"SYNCNORM_TRANSPORT": "torch"}).items():
+        monkeypatch.setenv(name, value)
+    assert discovery.transport(wanted) == transport
+    monkeypatch.setenv("SYNCNORM_TRANSPORT", "nccl")
+    with pytest.raises(ValueError, match=r"SYNCNORM_TRANSPORT .* not 'nccl'"):
+        discovery.transport("auto")
+
+
+@pytest.fixture
+def unreachable(monkeypatch):
+    """A rank of torchrun's before init_process_group."""
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monkeypatch.setattr(discovery, "detect_launch", lambda: detect_launch(TORCHRUN))
+    groups.forget()
+    yield
+    groups.forget()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_forward_without_the_other_ranks_is_local_and_its_backward_is_an_error(unreachable, dtype):
+    x = torch.randn(5, 4, dtype=dtype)
+    y = syncnorm.SyncBatchNorm1d(4, dtype=dtype)(x)
+    torch.testing.assert_close(y, torch.nn.BatchNorm1d(4, dtype=dtype)(x))
+    with pytest.raises(JobError, match=r"backward .* torch.distributed is not running"):
+        y.sum().backward()
+
+
+def test_so_is_a_long_run_of_forwards(unreachable):
+    layer = syncnorm.SyncBatchNorm1d(4)
+    with pytest.raises(JobError, match="not running"):
+        for _ in range(2 * HARMLESS_FORWARDS):
+            layer(torch.randn(5, 4))
+    assert layer.num_batches_tracked >= HARMLESS_FORWARDS
+
+
+@pytest.mark.parametrize(
+    ("others", "agreed"),
+    [(["GPU b"], "cpu:gloo,cuda:nccl"), (["GPU a"], "gloo"), ([""], "gloo"), (["GPU b", "no GPU"], None)],
+)
+def test_the_ranks_agree_on_a_backend(monkeypatch, others, agreed):
+    store, started = dist.HashStore(), []
+    for rank, text in enumerate(others, 1):
+        store.set(f"gpu/{rank}", text)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(uuid="a"))
+    monkeypatch.setattr(dist, "init_process_group", lambda name, **_: started.append(name))
+    arguments = store, 0, 1 + len(others), torch.device("cuda", 0), False
+    if agreed:
+        world._start_torch(*arguments)
+    else:
+        with pytest.raises(JobError, match="No GPU is visible to rank 2"):
+            world._start_torch(*arguments)
+    assert started == [agreed] * bool(agreed)
+
+
+def test_crays_mpi_is_told_from_mpich():
+    banner = "MPI VERSION    : CRAY MPICH version 8.1.25.17 (ANL base 3.4a2)"
+    cray = types.SimpleNamespace(get_vendor=lambda: ("MPICH", (3, 4, 0)), Get_library_version=lambda: banner)
+    assert mpi_vendor(cray) == "Cray MPICH"
+
+
+def test_a_reserved_port_is_taken_but_a_store_can_listen_on_it():
+    address = network.reserved_port().getsockname()
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(address)
+    socket.create_server(address).close()

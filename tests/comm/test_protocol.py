@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from syncnorm.comm import DivergenceError, JobError, shutdown
-from syncnorm.comm.channel import FIRST_GUESS, HEADER, PATIENCE, Channel, Stop
+from syncnorm.comm.channel import FIRST_GUESS, HEADER, PATIENCE, Channel, HostMessage, Stop
 from syncnorm.comm.device import DeviceChannel, DeviceMessage
-from syncnorm.comm.host import HostMessage, StagedMessage
+from syncnorm.comm.groups import group_of
 from tests.comm.threads import on_threads
 from tests.emulator import emulate_cuda
 
@@ -23,7 +23,7 @@ HISTORIES = st.lists(st.integers(0, 3), max_size=30)
 
 @pytest.fixture(autouse=True)
 def _spare_this_process(monkeypatch):
-    monkeypatch.setattr(shutdown, "_caught", "")
+    monkeypatch.setattr(shutdown, "caught", "")
 
 
 @settings(max_examples=40)
@@ -90,10 +90,8 @@ def test_the_header_of_the_largest_job_is_exact():
 
 
 def lone_channel(add):
-    channel = Channel("key", (0,), 0)
-    channel.connect(
-        lambda: types.SimpleNamespace(bind=lambda local, total: lambda: add(local, total)), "start"
-    )
+    channel = Channel((0,), 0)
+    channel.link = lambda local, total: lambda: add(local, total)
     return channel
 
 
@@ -127,17 +125,17 @@ def test_a_staged_message_waits_once_for_the_kernel_that_fills_it():
     waits, channel = [], lone_channel(copy)
     stream = types.SimpleNamespace(device=CPU, synchronize=run_kernel, cuda_stream=0)
     with emulate_cuda():
-        message = StagedMessage(channel, Stop("here", HEADER + 2), stream)
+        message = HostMessage(channel, Stop("here", HEADER + 2), stream)
         assert message.allreduce() == message.first() == 3.0
     assert list((ctypes.c_double * 2).from_address(message.total)) == [3.0, 4.0]
     assert waits == ["here"]
 
 
 def test_the_watchdog_sees_the_oldest_exchange_that_the_device_has_not_finished():
-    channel = DeviceChannel("key", (0,), 0, CPU)
-    channel.connect(lambda: lambda tensor: None, "start")
+    channel = DeviceChannel((0,), 0, CPU)
+    channel.link = lambda tensor: None
     stops = [Stop(f"stop {serial}", HEADER + 1, serial) for serial in (1, 2, 3)]
-    queue, messages = [], [DeviceMessage(channel, stop) for stop in stops]
+    queue, messages = [], [DeviceMessage(channel, stop, CPU) for stop in stops]
     for message in messages:
         message._check = lambda count, check=message._check: queue.append((check, count))
         message.allreduce()
@@ -155,10 +153,10 @@ def test_a_stream_that_takes_over_waits_for_the_one_before_but_not_across_a_capt
         def wait_stream(self, other):
             waits.append((self, other))
 
-    waits, channel = [], DeviceChannel("key", (0,), 0, CPU)
+    waits, channel = [], DeviceChannel((0,), 0, CPU)
     monkeypatch.setattr(channel, "on_gpu", True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream(current))
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: current, raising=False)
+    monkeypatch.setattr("syncnorm._compat.current_raw_stream", lambda index: current)
     monkeypatch.setattr("syncnorm.comm.device._is_capturing", lambda stream: "graph" in stream)
     for current in "main", "main", "side", "graph", "graph branch":  # noqa: B007 (read by the stand-ins)
         channel.follow_stream()
@@ -179,7 +177,7 @@ def test_messages_made_under_inference_mode_work_outside_it(deferred):
 def test_a_capture_that_cannot_work_is_refused(monkeypatch, deferred, advice):
     def work(layers):
         with pytest.raises(JobError, match=advice):
-            layers.job.group([0]).exchange("a layer", "forward", 3).open(torch.device("cuda", 0))
+            group_of(layers.job, (0,)).exchange("a layer", "forward", 3).open(torch.device("cuda", 0))
 
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     on_threads(1, [], work, deferred)
@@ -189,14 +187,14 @@ def test_a_capture_that_cannot_work_is_refused(monkeypatch, deferred, advice):
 def test_sum_refuses_values_that_do_not_fit(values):
     def work(layers):
         with pytest.raises(ValueError, match="adds 3 float64 values"):
-            layers.job.group([0]).exchange("a layer", "forward", 3).sum(values)
+            group_of(layers.job, (0,)).exchange("a layer", "forward", 3).sum(values)
 
     assert on_threads(1, [], work)[1] == []
 
 
 def test_ranks_compare_the_name_and_messages_give_the_shown_one():
     def work(layers):
-        group, one = layers.job.group(layers.job.ranks), torch.ones(1, dtype=torch.float64)
+        group, one = group_of(layers.job, layers.job.ranks), torch.ones(1, dtype=torch.float64)
         assert group.exchange("a layer", "forward", 1, f"mine {layers.rank}").sum(one) == 2
         with pytest.raises(DivergenceError, match=r"forward of left .*\n.*forward of right "):
             group.exchange(f"layer {layers.rank}", "forward", 1, ["left", "right"][layers.rank]).sum(one)
@@ -209,7 +207,7 @@ def test_a_dropped_exchange_frees_its_message(deferred):
     def work(layers):
         messages = weakref.WeakSet()
         for width in range(1, 20):
-            exchange = layers.job.group([0]).exchange("a layer", "forward", width)
+            exchange = group_of(layers.job, (0,)).exchange("a layer", "forward", width)
             exchange.open(CPU).allreduce()
             messages.add(exchange.open(CPU))
         (channel,) = layers.job.channels.values()

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
+from syncnorm.comm.groups import group_of
 from syncnorm.comm.job import Job
 from tests.emulator import emulate_cuda
 
@@ -38,20 +39,11 @@ class ThreadJob(Job):
     def bind(self, local, total):
         return lambda: self._wire.allreduce(self.rank, local, total)
 
-    def host_link(self, key, members):
-        return self
-
     def adds_on(self, device):
         return self._deferred
 
-    def device_link(self, key, members, device):
-        return lambda tensor: self._wire.allreduce(self.rank, tensor.numpy(), tensor.numpy())
-
-    def node(self):
-        return self.ranks
-
-    def leave(self):
-        pass
+    def link(self, key, members, device):
+        return (lambda tensor: self.bind(tensor.numpy(), tensor.numpy())()) if device else self.bind
 
 
 class Layers:
@@ -65,7 +57,7 @@ class Layers:
 
     def add(self, index):
         if index not in self._exchanges:
-            group = self.job.group(self.job.ranks)
+            group = group_of(self.job, self.job.ranks)
             self._exchanges[index] = group.exchange(f"layer {index}", "forward", self._widths[index])
         return self._exchanges[index].sum(self.values(index, self.rank))
 

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import OrderedDict
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -67,7 +68,7 @@ def diverge():
                     say("STILL BROKEN")
             # A group that has diverged stays broken, so the next case needs new ones.
             discovery.mpi_job().channels.clear()
-            discovery.mpi_job()._groups.clear()
+            discovery.mpi_job().groups.clear()
             dist.destroy_process_group()
             syncnorm.init()
     mark()
@@ -78,10 +79,17 @@ def diverge_unseen():
     from tests.emulator import emulate_cuda
 
     TorchJob.adds_on = lambda self, device: True
-    TorchJob.device_link = lambda self, key, members, device: self._on_gloo(key, members)
+    on_gloo = TorchJob.link
+
+    def link(job, key, members, device):
+        bind = on_gloo(job, key, members, None)
+        return lambda tensor: bind(tensor.numpy(), tensor.numpy())()
+
+    TorchJob.link = link
     syncnorm.init("cpu", transport="torch")
     model = syncnorm.convert(nn.ModuleDict({"left": nn.BatchNorm1d(4), "right": nn.BatchNorm1d(4)}))
     with emulate_cuda():
+        train(model["right"], 1)
         train(model["left"], 2)
         result = model["right" if RANK else "left"](torch.randn(3, 4))
     say(f"ALL NAN {bool(result.isnan().all())} BUFFERS {bool(model['left'].running_mean.isfinite().all())}")
@@ -138,14 +146,19 @@ def uneven_spawned(store):
 
 
 def die(how, when="late"):
-    """Rank 1 fails with a thread still running, and rank 0 is in no exchange that could notice."""
+    """Rank 1 fails with a thread still running. Rank 0 is "waiting" for it, or else in no exchange."""
     model = network()
-    if when == "late":
+    if when != "early":
         syncnorm.init("cpu")
-    elif RANK == 0:
         train(model, 1)
-    threading.Thread(target=time.sleep, args=[600]).start()
+    if when != "early" or how == "raise":
+        threading.Thread(target=time.sleep, args=[600]).start()
+    if when != "late" and RANK == 0:
+        train(model, 1)
     if RANK == 1:
+        for region in psutil.Process().memory_maps() if how == "SIGKILL" else ():
+            if region.path.startswith("/dev/shm"):
+                say(f"MAPPED {region.path}")
         mark()
         if how == "raise":
             raise OSError("the disk is full")
@@ -153,6 +166,8 @@ def die(how, when="late"):
             sys.exit(7)
         if how == "SystemExit":
             raise SystemExit("no data")
+        if how == "_exit":
+            os._exit(0)
         if how == "return":
             return 5
         os.kill(os.getpid(), signal.Signals[how])
@@ -175,6 +190,12 @@ def stall(where):
 def start():
     mark()
     train(network(), 1)
+
+
+def start_twice():
+    syncnorm.init("cpu")
+    mark()
+    dist.init_process_group("gloo")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import syncnorm
 from syncnorm import comm
-from syncnorm.comm import status, watchdog
+from syncnorm.comm import watchdog
 
 
 def listeners():
@@ -27,6 +28,32 @@ inherited = listeners()  # from mpiexec
 world = syncnorm.init("cpu")  # at the top level, so spawned workers run it too
 
 
+def refusal():
+    """Out of the other ranks' reach, a forward works and a backward does not."""
+    loss = syncnorm.SyncBatchNorm1d(4)(torch.randn(3, 4)).sum()
+    try:
+        loss.backward()
+    except comm.JobError as error:
+        return str(error)
+    return ""
+
+
+def use_mpi_from_a_thread(network):
+    """The script's own messages stay whole while the layers exchange."""
+    from mpi4py import MPI
+
+    def talk():
+        sums = [MPI.COMM_WORLD.allreduce([number] * 500) for number in range(200)]
+        whole.append(sums == [[number] * 500 * world.size for number in range(200)])
+
+    whole = []
+    talker = threading.Thread(target=talk)
+    talker.start()
+    train(network, 100)
+    talker.join()
+    return whole == [True] and MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
 class Probe:
     """What a DataLoader worker sees."""
 
@@ -34,11 +61,7 @@ class Probe:
         return 1
 
     def __getitem__(self, index):
-        try:
-            comm.resolve(None)
-            refused = False
-        except comm.JobError as error:
-            refused = "DataLoader" in str(error)
+        refused = "DataLoader" in refusal()
         return {"rank": syncnorm.init().rank, "refused": refused, "mpi": "mpi4py.MPI" in sys.modules}
 
 
@@ -55,7 +78,7 @@ def ranks_added():
 def alone():
     """Long enough for every verdict to fall, and for the note of a stall."""
     if world.rank == 0:
-        time.sleep(status.SETTLED + 3 * watchdog.TICK)
+        time.sleep(watchdog.SETTLED + 6 * watchdog.TICK)
 
 
 def main(*contexts):
@@ -70,9 +93,11 @@ def main(*contexts):
         seen["join"] = "exhausted" in str(error)
     seen["batches"] = int(network[1].num_batches_tracked)
 
-    for context in contexts if world.rank == 0 else ():
+    for context in set(contexts) - {"script"} if world.rank == 0 else ():
         loader = DataLoader(Probe(), None, num_workers=1, multiprocessing_context=context)
         (seen[context],) = loader
+    if "script" in sys.argv and world.rank == 0:
+        seen["script"] = subprocess.check_output([sys.executable, __file__, "child"], text=True)
     alone()
     seen["sum"] = ranks_added()
 
@@ -80,6 +105,16 @@ def main(*contexts):
         sys.exit(3)
     except SystemExit as caught:
         seen["caught"] = caught.code
+    try:
+        raise OSError("logged, and survived")
+    except OSError as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    if not (child := os.fork()):
+        sys.exit(5)
+    seen["forked"] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if world.transport == "mpi":
+        seen["second thread"] = use_mpi_from_a_thread(network)
+    seen["variables"] = [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK")]
 
     comm.connect("torch").exchange("gloo", "sum", 1).sum(torch.ones(1, dtype=torch.float64))
     seen["listening"] = sorted({address.ip for address in listeners() - inherited})
@@ -87,23 +122,26 @@ def main(*contexts):
     del model
     dist.destroy_process_group()
     if world.transport == "torch":
-        try:
-            train(network, 1)
-        except comm.JobError as error:
-            seen["destroyed"] = "not running" in str(error)
+        seen["destroyed"] = "not running" in refusal()
+    else:  # on what `init` has put in the environment
+        dist.init_process_group("gloo")
+        dist.barrier()
+        dist.destroy_process_group()
     assert syncnorm.init() == world
     train(DistributedDataParallel(network), 1)
     seen["restarted"] = ranks_added()
     return seen, network
 
 
-if __name__ == "__main__":
+if sys.argv[1:] == ["child"]:
+    print(refusal())
+elif __name__ == "__main__":
     seen, network = main(*sys.argv[1:])
 
     def carry_on():
-        """Training outlives the main thread, and rank 0 outlives the others."""
-        train(network, 1)
+        """Training outlives the main thread, and pauses on rank 0."""
         alone()
+        train(network, 1)
         seen["mean"] = network[1].running_mean.tolist()
 
     threading.Thread(target=carry_on).start()

@@ -1,15 +1,12 @@
-"""Opens a store for ranks that MPI started, on a free port of one address."""
+"""Which address and interfaces a job listens on. Imports neither torch nor MPI."""
 
+import functools
 import ipaddress
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import psutil
-import torch.distributed as dist
-
-from syncnorm.comm import watchdog
 
 LOOPBACK = "127.0.0.1"
 
@@ -37,50 +34,31 @@ def choose_address(nodes: Sequence[Mapping[str, str]], preferred: Sequence[str] 
     taken = {address.ip for node in others for address in node}
     names = dict(zip(first, nodes[0].values(), strict=True))
     usable = [address for address in first if not address.is_loopback and address.ip not in taken]
-    if not usable:
-        return socket.gethostname()
 
     def merit(address: ipaddress.IPv4Interface) -> tuple[bool, bool, int]:
         neighbours = sum(any(other.ip in address.network for other in node) for node in others)
         return names[address] in preferred, not address.is_link_local, neighbours
 
-    return str(max(usable, key=merit).ip)
+    return str(max(usable, key=merit).ip) if usable else socket.gethostname()
 
 
-def stay_on_loopback() -> None:
-    """Gloo and NCCL otherwise listen on the machine's public address."""
-    name = _interface_towards(LOOPBACK)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
-
-
-def _interface_towards(host: str) -> str:
+def interface_towards(host: str) -> str:
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))  # looks up the route and sends nothing
         source = probe.getsockname()[0]
     return next(name for address, name in interfaces().items() if address.startswith(f"{source}/"))
 
 
-class Rendezvous:
-    """A store that the first rank of `comm` serves. Making it is collective, and connecting is not."""
+def steer(host: str, *libraries: str) -> None:
+    """Has "GLOO" or "NCCL" use the interface that leads to `host`, unless the user has chosen one."""
+    for library in libraries:
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_towards(host))
 
-    def __init__(self, comm: Any, local_rank: int) -> None:
-        nodes = [node for node in comm.allgather(None if local_rank else interfaces()) if node is not None]
-        host, port = "", 0
-        if comm.rank == 0:
-            host = choose_address(nodes, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-            # Left to itself, TCPStore listens on every address.
-            listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
-            port = listener.getsockname()[1]
-            self._server = dist.TCPStore(
-                host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-            )
-        self._host, self._port = comm.bcast((host, port))
 
-    def connect(self) -> dist.Store:
-        return dist.TCPStore(self._host, self._port, timeout=watchdog.patience())
-
-    def steer_gloo(self) -> None:
-        """Gloo otherwise offers its peers whatever the host name resolves to."""
-        if "GLOO_SOCKET_IFNAME" not in os.environ:
-            os.environ["GLOO_SOCKET_IFNAME"] = _interface_towards(self._host)
+@functools.cache
+def reserved_port() -> socket.socket:
+    """Holds a free port without listening. The kernel gives it to nobody else, but a TCPStore may bind it."""
+    holder = socket.socket()
+    holder.bind((LOOPBACK, 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return holder
