@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from syncnorm import binary, functional
     from syncnorm.batchnorm.memory import low_memory
     from syncnorm.batchnorm.modules import SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d
+    from syncnorm.batchnorm.profiling import profile
     from syncnorm.batchnorm.recompute import recompute_stats
     from syncnorm.batchnorm.scope import local
     from syncnorm.binary import BinaryConv2d, BinaryLinear
@@ -33,6 +34,7 @@ _HOMES = {
     "init": "comm",
     "local": "batchnorm.scope",
     "low_memory": "batchnorm.memory",
+    "profile": "batchnorm.profiling",
     "recompute_stats": "batchnorm.recompute",
     "revert": "conversion.convert",
     "unpickle_layer": "conversion.counterparts",
@@ -53,6 +55,7 @@ __all__ = [
     "init",
     "local",
     "low_memory",
+    "profile",
     "recompute_stats",
     "revert",
 ]

@@ -91,6 +91,7 @@ def running_node_number() -> int | None:
 
 dispatch_mode_count = _C._len_torch_dispatch_stack
 without_dispatch_modes = _python_dispatch._disable_current_modes
+profiler_enabled = _C._autograd._profiler_enabled
 under_torch_func = _C._are_functorch_transforms_active
 dual_level = partial(getattr, torch.autograd.forward_ad, "_current_level")  # -1 outside forward-mode AD
 

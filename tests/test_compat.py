@@ -83,6 +83,12 @@ def test_the_innermost_saved_tensor_hooks():
         assert tuple(_compat.innermost_saved_tensor_hooks()) == (abs, print)
 
 
+def test_the_profiler_is_noticed():
+    assert not _compat.profiler_enabled()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert _compat.profiler_enabled()
+
+
 def test_modes_and_transforms():
     def seen():
         return _compat.dispatch_mode_count(), _compat.under_torch_func(), _compat.dual_level()

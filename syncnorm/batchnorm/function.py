@@ -9,8 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from syncnorm import _compat, tracing
-from syncnorm._compat import backward_id, has_storage
-from syncnorm.batchnorm import higher_order, memory
+from syncnorm._compat import backward_id, has_storage, profiler_enabled
+from syncnorm.batchnorm import higher_order, memory, profiling
 from syncnorm.batchnorm.checks import Options, Settings, Tensors
 from syncnorm.batchnorm.member import Member
 from syncnorm.batchnorm.moments import moments_of, update_running
@@ -57,6 +57,8 @@ def batch_norm(tensors: Tensors, options: Options, member: Member | None) -> Ten
     plan, addresses = plan_for(tensors, options)
     if plan is None:
         return _in_operators(tensors, options, member)
+    if profiling.run is not None or profiler_enabled():
+        plan = profiling.ObservedPlan(plan, member)
     exchanges = collected = None
     updating = False
     if member is not None:

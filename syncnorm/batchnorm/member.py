@@ -24,14 +24,14 @@ class Exchanges:
     """One layer's exchanges in one group. Ranks compare `name`, and errors show `label`."""
 
     def __init__(self, group: comm.Group, name: str, label: str) -> None:
-        self._group, self._name, self._label = group, name, label
+        self.group, self._name, self._label = group, name, label
         self.made: dict[tuple[str, int], comm.Exchange] = {}
 
     def get(self, phase: str, width: int) -> comm.Exchange:
         if (phase, width) not in self.made:
             if len(self.made) >= _MOST_EXCHANGES:  # every rank gets here in the same call
                 self.made.clear()
-            self.made[phase, width] = self._group.exchange(self._name, phase, width, self._label)
+            self.made[phase, width] = self.group.exchange(self._name, phase, width, self._label)
         return self.made[phase, width]
 
 
@@ -55,6 +55,13 @@ class Member:
     @staticmethod
     def numbered(number: int) -> "Member":
         return _by_number[number]
+
+    @staticmethod
+    def alive() -> list["Member"]:
+        return list(_by_number.values())
+
+    def name(self) -> str:
+        return self.path or self._kind
 
     def label(self) -> str:
         return f"layer {self.path!r}" if self.path else self._kind

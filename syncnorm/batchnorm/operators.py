@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from syncnorm import _compat, kernels, tracing
+from syncnorm.batchnorm import profiling
 from syncnorm.batchnorm.checks import Settings, Tensors
 from syncnorm.batchnorm.member import Member
 from syncnorm.batchnorm.moments import moments_of, update_running
@@ -31,15 +32,25 @@ def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> T
     return y
 
 
+def _member(key: Tensor | None) -> Member | None:
+    number: Any = _ALONE if key is None else key.tolist()
+    return None if number == _ALONE else Member.numbered(number)
+
+
 def _plan(
-    tensors: Tensors, batch_statistics: bool, eps: float, activation: str | None, slope: float
+    tensors: Tensors,
+    member: Member | None,
+    batch_statistics: bool,
+    eps: float,
+    activation: str | None,
+    slope: float,
 ) -> tuple[Plan, list[int]]:
     plan, addresses = plan_for(tensors, (batch_statistics, 0.0, eps, activation, slope, True))
     if plan is None:
         raise ValueError(
             f"syncnorm synchronizes {' and '.join(kernels.BACKENDS)} tensors, not {tensors[0].device}"
         )
-    return plan, addresses
+    return plan if profiling.run is None else profiling.ObservedPlan(plan, member), addresses
 
 
 @custom_op("syncnorm::sync_batch_norm", mutates_args=(), tags=_ON_HOST)
@@ -55,11 +66,11 @@ def forward(
     slope: float,
 ) -> list[Tensor]:
     """y, whether to update buffers, the saved state, the key that backward exchanges under, and any gates."""
-    member = None if key is None else Member.numbered(key.tolist())  # type: ignore[arg-type]
+    member = _member(key)
     tensors: Tensors = x, weight, bias, residual, mask, *NO_BUFFERS
     if member is not None and member.idle:
         tensors = without_positions(tensors)
-    plan, addresses = _plan(tensors, True, eps, activation, slope)
+    plan, addresses = _plan(tensors, member, True, eps, activation, slope)
     exchanges = None if member is None else plan.exchanges_of(member)
     y, saved, gates = plan.forward(exchanges, tensors, addresses, False, True)
     if member is not None and member.collected is not None:
@@ -121,18 +132,16 @@ def _backward(
     reread: Tensor | None = None,
 ) -> list[Tensor]:
     """The `wanted` ones of the gradients of x, weight, bias and residual."""
+    member = _member(member_key)
     plan, _ = _plan(
-        (x, weight, bias, x if residual else None, mask, *NO_BUFFERS), True, eps, activation, slope
+        (x, weight, bias, x if residual else None, mask, *NO_BUFFERS), member, True, eps, activation, slope
     )
     if (saved.shape, saved.dtype, saved.device) != ((1 + 4 * x.shape[1],), torch.float64, x.device):
         raise RuntimeError(
             "the statistics that batch norm saved came back with another size, dtype or device"
         )
-    exchanges = None
-    if (number := member_key.tolist()) != _ALONE:
-        member = Member.numbered(number)  # type: ignore[arg-type]
-        group = resolve(member.process_group)
-        exchanges = None if group is None else member.met.get(group) or member.meet(group, x.device)
+    group = member and resolve(member.process_group)
+    exchanges = member.met.get(group) or member.meet(group, x.device) if member and group else None
     gradients = plan.backward(exchanges, dy, x, mask, saved.contiguous(), gates, tuple(wanted), reread)
     return [gradient for gradient in gradients if gradient is not None]
 
@@ -170,7 +179,7 @@ def quantized(
     slope: float,
 ) -> Tensor:
     tensors = x, weight, bias, residual, mask, running_mean, running_var, None
-    plan, addresses = _plan(tensors, False, eps, activation, slope)
+    plan, addresses = _plan(tensors, None, False, eps, activation, slope)
     return plan.forward(None, tensors, addresses, False, False)[0]
 
 

@@ -6,6 +6,7 @@ This is the only place where kernels meet transports.
 import copy
 import ctypes
 import math
+import time
 from functools import partial
 from typing import Any
 
@@ -75,6 +76,7 @@ class Plan:
     def __init__(self, tensors: Tensors, settings: Settings) -> None:
         x, weight, bias, residual, mask, mean, var, batches = tensors
         self.settings, self.device = settings, x.device
+        self.made_at = time.perf_counter()
         self.batch_statistics = settings.batch_statistics
         self.layout = layout = Layout.of(x)
         usual = torch.float64 if x.dtype == torch.float64 else torch.float32
@@ -225,7 +227,7 @@ class Plan:
         if self.batch_statistics or wanted[1] or wanted[2]:
             backend.sum_gradient(call)
         if message is not None:
-            message.allreduce()
+            self._allreduce(message)
         if (dx is not None or gated is not None) and self.layout.outer:
             backend.propagate(call)
         return dx, dweight, dbias, (dy if gated is None else gated) if wanted[3] else None
@@ -278,11 +280,14 @@ class Plan:
                 return ctypes.c_double.from_address(scratch.data_ptr()).value  # `item()` takes 1 µs
             counted_on_device = self.variant.masked and self._may_wait()
             return scratch[0].item() if counted_on_device else self.layout.outer * self.layout.inner
-        count = message.allreduce()
+        count = self._allreduce(message)
         # Where the host does not wait, it is left to the ranks with no data to notice a count of 1.
         if count is None and (self.kernels.sum_rows == 2 or not self.layout.outer) and self._may_wait():
             count = message.first()
         return count
+
+    def _allreduce(self, message: Message) -> float | None:
+        return message.allreduce()
 
     def _may_wait(self) -> bool:
         return self.device.type != "cuda" or not torch.cuda.is_current_stream_capturing()

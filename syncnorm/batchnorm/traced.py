@@ -16,7 +16,7 @@ from syncnorm.batchnorm import operators
 from syncnorm.batchnorm.activations import activate
 from syncnorm.batchnorm.checks import Settings, Tensors, check_call
 from syncnorm.batchnorm.member import Member, functional_member
-from syncnorm.batchnorm.moments import update_running
+from syncnorm.batchnorm.moments import batch_moments, update_running
 from syncnorm.batchnorm.plan import NO_BUFFERS, group_of
 
 
@@ -101,15 +101,11 @@ def _in_torch_operators(tensors: Tensors, settings: Settings) -> Tensor:
 
 
 def _by_formula(x: Tensor, tensors: Tensors, settings: Settings) -> Tensor:
-    """Batch statistics of a kind that torch's operator lacks. `x` is 0 where it is masked."""
+    """Batch statistics of a kind that torch's operator lacks."""
     _, weight, bias, _, mask, *buffers = tensors
-    axes, shape = [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
-    kept = torch.ones_like(x[:, :1], dtype=torch.bool) if mask is None else mask.unsqueeze(1)
-    count, wide = kept.sum(dtype=torch.float64), x.double()
-    mean = wide.sum(axes) / count.clamp(min=1)
-    centred = (wide - mean.view(shape)).where(kept, 0)
-    variance = centred.square().sum(axes) / count.clamp(min=1)
+    shape = [-1, *[1] * (x.dim() - 2)]
+    mean, variance, count = batch_moments(x, mask)
     update_running(buffers, (mean.detach(), variance.detach(), count), True, settings)
     gain = (variance + settings.eps).rsqrt()
-    y = centred * (gain if weight is None else gain * weight).view(shape)
+    y = (x - mean.view(shape)) * (gain if weight is None else gain * weight).view(shape)
     return y if bias is None else y + bias.view(shape)
