@@ -7,7 +7,7 @@ import math
 
 from syncnorm.kernels.cpu.runtime import helper
 from syncnorm.kernels.cpu.simd import Vec, absolute, fma, select
-from syncnorm.kernels.cpu.simd_math import exp2, tail_ratio
+from syncnorm.kernels.cpu.simd_math import exp2_ratio, tail_ratio
 
 _DECAY = -1 / math.log(2)  # exp(−x) = 2^(decay·x)
 _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
@@ -24,14 +24,15 @@ def straight(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
 
 @helper
 def silu(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
-    divisor = 1.0 + exp2(s * _DECAY)
-    share = 1.0 / divisor
-    return s / divisor, dy * share * fma(s, 1.0 - share, 1.0)
+    top, bottom = exp2_ratio(s * _DECAY)
+    share = bottom / (bottom + top)
+    return s * share, dy * share * fma(s, 1.0 - share, 1.0)
 
 
 @helper
 def gelu(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
-    bell = exp2(s * (_DECAY / 2) * s)
+    top, bottom = exp2_ratio(s * (_DECAY / 2) * s)
+    bell = top / bottom
     tail = bell * tail_ratio(absolute(s))
     share = select(s < 0.0, tail, 1.0 - tail)
     return s * share, dy * fma(s * _NORMAL_PEAK, bell, share)
@@ -40,10 +41,10 @@ def gelu(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
 @helper
 def gelu_tanh(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
     square = select(s * s < _FLAT_SQUARE, s * s, _FLAT_SQUARE)
-    rise = exp2(s * fma(square, _CUBIC * _DECAY, _LINEAR * _DECAY))
-    share = 1.0 / (1.0 + rise)
+    top, bottom = exp2_ratio(s * fma(square, _CUBIC * _DECAY, _LINEAR * _DECAY))
+    share = bottom / (bottom + top)
     # 1 − share would cancel, and the slope of the cubic would multiply the error.
-    rest = select(s < 0.0, 1.0 - share, rise * share)
+    rest = select(s < 0.0, 1.0 - share, top / (bottom + top))
     return s * share, dy * fma(s * share * rest, fma(square, 3 * _CUBIC, _LINEAR), share)
 
 
@@ -57,11 +58,11 @@ def hardswish(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
 @helper
 def mish(s: Vec, dy: Vec) -> tuple[Vec, Vec]:
     # With exp(s) = a/b, tanh(softplus(s)) = n/(n + 2b²), where n = a·(a + 2b).
-    small, negative = exp2(absolute(s) * _DECAY), s < 0.0
-    a, b = select(negative, small, 1.0), select(negative, 1.0, small)
+    top, bottom = exp2_ratio(absolute(s) * _DECAY)
+    a, b = select(s < 0.0, top, bottom), select(s < 0.0, bottom, top)
     n = a * fma(b, 2.0, a)
-    inverse = 1.0 / fma(b + b, b, n)
-    share, ratio = n * inverse, (b + b) * inverse
+    whole = fma(b + b, b, n)
+    share, ratio = n / whole, (b + b) / whole
     return s * share, dy * fma(s, a * (a + b) * (ratio * ratio), share)
 
 

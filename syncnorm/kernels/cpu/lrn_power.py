@@ -10,9 +10,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from numpy.polynomial import Chebyshev, Polynomial
 
 from syncnorm.kernels.cpu.simd import as_vector
-from syncnorm.kernels.cpu.simd_math import EXP2_SERIES, Emitter, shortened
+from syncnorm.kernels.cpu.simd_math import Emitter
 
 
 def _binomial(exponent: float, terms: int) -> list[float]:
@@ -20,11 +21,18 @@ def _binomial(exponent: float, terms: int) -> list[float]:
     return [math.prod((j - exponent) / (j + 1) for j in range(i)) for i in range(terms)]
 
 
-# log₂ m = u·Σ c·u²ⁱ with u = (m − 1)/(m + 1). Each table is by width.
+def _shortened(series: list[float], terms: int, low: float, high: float) -> list[float]:
+    """The same function on [low, high] in fewer terms, with the error spread evenly and none at 0."""
+    rest = Polynomial(series[1:]).convert(kind=Chebyshev, domain=(low, high)).truncate(terms - 1)
+    return [series[0], *rest.convert(kind=Polynomial).coef.astype(float)]
+
+
+# log₂ m = u·Σ c·u²ⁱ with u = (m − 1)/(m + 1), and 2^r = Σ c·rⁱ. Each table is by width.
 _LOG2_SERIES = [2 / math.log(2) / (2 * i + 1) for i in range(11)]
-_LOG2 = {32: shortened(_LOG2_SERIES, 4, 0, 0.03), 64: _LOG2_SERIES}
-_EXP2 = {32: shortened(EXP2_SERIES, 7, -0.5, 0.5), 64: EXP2_SERIES}
-_THREE_QUARTERS = {32: shortened(_binomial(-0.75, 12), 7, -0.122, 0.126), 64: _binomial(-0.75, 4)}
+_EXP2_SERIES = [math.log(2) ** i / math.factorial(i) for i in range(14)]
+_LOG2 = {32: _shortened(_LOG2_SERIES, 4, 0, 0.03), 64: _LOG2_SERIES}
+_EXP2 = {32: _shortened(_EXP2_SERIES, 7, -0.5, 0.5), 64: _EXP2_SERIES}
+_THREE_QUARTERS = {32: _shortened(_binomial(-0.75, 12), 7, -0.122, 0.126), 64: _binomial(-0.75, 4)}
 
 
 class _Emitter(Emitter):
@@ -41,6 +49,10 @@ class _Emitter(Emitter):
         series = self.polynomial(_LOG2[self.width], builder.fmul(u, u))
         return builder.sitofp(whole, self.kind), builder.fmul(u, series)
 
+    def exp2(self, whole: ir.Value, fraction: ir.Value) -> ir.Value:
+        scale = self.power_of_two(self.builder.fadd(self.limit_exponent(whole), self.bias))
+        return self.builder.fmul(self.polynomial(_EXP2[self.width], fraction), scale)
+
     def general(self, s: ir.Value, high: ir.Value, low: ir.Value) -> ir.Value:
         """s^(high + low), as 2^(b·log₂ s)."""
         builder, infinity, zero = self.builder, self.kind(math.inf), self.kind(0.0)
@@ -49,11 +61,9 @@ class _Emitter(Emitter):
         small = self.call("fma", high, fraction, builder.fmul(low, whole))
         nearest = self.call("roundeven", self.call("fma", high, whole, small))
         rest = builder.fadd(self.call("fma", high, whole, builder.fneg(nearest)), small)
-        biased = builder.fadd(self.limit_exponent(nearest), self.bias)
-        result = builder.fmul(self.polynomial(_EXP2[self.width], rest), self.power_of_two(biased))
         at_infinity = builder.select(builder.fcmp_ordered("<", high, zero), zero, infinity)
         limit = builder.select(builder.fcmp_ordered("<", at_infinity, s), at_infinity, s)  # or NaN
-        return builder.select(builder.fcmp_ordered("<", s, infinity), result, limit)
+        return builder.select(builder.fcmp_ordered("<", s, infinity), self.exp2(nearest, rest), limit)
 
     def three_quarters(self, s: ir.Value) -> ir.Value:
         """s^−0.75 = q³·(1 − e)^−0.75 with e = 1 − s·q⁴, for any q. Two square roots take twice as long."""

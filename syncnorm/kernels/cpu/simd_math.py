@@ -1,29 +1,33 @@
 """Exponentials and the normal distribution on vectors. The C library takes one element at a time."""
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba import types
 from numba.extending import intrinsic
 from numpy.polynomial import Chebyshev, Polynomial
 
 from syncnorm.kernels.cpu.simd import call_llvm, has_feature, mangle
 
-
-def shortened(series: list[float], terms: int, low: float, high: float) -> list[float]:
-    """The same function on [low, high] in fewer terms, with the error spread evenly and none at 0."""
-    rest = Polynomial(series[1:]).convert(kind=Chebyshev, domain=(low, high)).truncate(terms - 1)
-    return [series[0], *rest.convert(kind=Polynomial).coef.astype(float)]
-
-
-# 2^r = Σ c·rⁱ. Each table is by width.
-EXP2_SERIES = [math.log(2) ** i / math.factorial(i) for i in range(14)]
-_QUICK_EXP2 = {32: shortened(EXP2_SERIES, 6, -0.5, 0.5), 64: EXP2_SERIES}
-
+_LN2 = math.log(2)
 _TAIL_SCALE, _TAIL_MIDDLE, _TAIL_END = 4.0, 0.625, 12.0
 _TAIL_DEGREE = {32: 8, 64: 18}
+
+
+def _exp2_numerator(width: int) -> list[float]:
+    """The monic P for which 2^r = P(r)/P(−r) within ±0.5, to 5·10⁻⁷ in float32 and 10⁻¹⁵ in float64."""
+    if width == 64:  # Padé's
+        return [
+            math.factorial(10 - i) / math.factorial(i) / math.factorial(5 - i) * _LN2 ** (i - 5)
+            for i in range(6)
+        ]
+    # It is exact where c₀ + r² = c₁·r·coth(r·ln 2/2): at the Chebyshev nodes, which spreads the error evenly.
+    a, b = (0.5 * math.cos(tenths * math.pi / 10) for tenths in (1, 3))
+    at_a, at_b = (r / math.tanh(r * _LN2 / 2) for r in (a, b))
+    linear = (a * a - b * b) / (at_a - at_b)
+    return [linear * at_a - a * a, linear, 1.0]
 
 
 def _tail_series(degree: int) -> list[float]:
@@ -51,6 +55,12 @@ class Emitter:
     def call(self, name: str, *values: ir.Value) -> ir.Value:
         return call_llvm(self.builder, f"llvm.{name}.{mangle(self.kind)}", self.kind, *values)
 
+    def polynomial(self, coefficients: list[float], x: ir.Value) -> ir.Value:
+        total = self.kind(float(coefficients[-1]))
+        for coefficient in reversed(coefficients[:-1]):
+            total = self.call("fma", total, x, self.kind(float(coefficient)))
+        return total
+
     def limit_exponent(self, value: ir.Value) -> ir.Value:
         """Within the range of `power_of_two`, even if it was NaN."""
         top = self.format.maxexp
@@ -58,46 +68,42 @@ class Emitter:
             value = self.builder.select(self.builder.fcmp_ordered(symbol, value, limit), value, limit)
         return value
 
-    def polynomial(self, coefficients: list[float], x: ir.Value) -> ir.Value:
-        total = self.kind(float(coefficients[-1]))
-        for coefficient in reversed(coefficients[:-1]):
-            total = self.call("fma", total, x, self.kind(float(coefficient)))
-        return total
-
     def power_of_two(self, biased: ir.Value) -> ir.Value:
         """2^(biased − bias). The extreme exponents give 0 and inf."""
         bits = self.builder.shl(self.builder.bitcast(biased, self.integers), self.integers(self.format.nmant))
         return self.builder.bitcast(bits, self.kind)
 
-    def exp2(self, t: ir.Value, has_avx512: bool) -> ir.Value:
-        builder = self.builder
-        if has_avx512 and self.width == 32:  # takes a seventh off SiLU's kernels
+    def exp2_ratio(self, t: ir.Value, has_avx512: bool) -> tuple[ir.Value, ir.Value]:
+        builder, series = self.builder, _exp2_numerator(self.width)
+        if has_avx512 and self.width == 32:  # takes a tenth off SiLU's kernels
             name, word = "llvm.x86.avx512.mask.{}.ps.512", ir.IntType(32)
             nearest, unmasked = word(8), (t, ir.IntType(16)(-1), word(4))
             rest = call_llvm(builder, name.format("reduce"), self.kind, t, nearest, *unmasked)
-            parts = self._exp2_near_zero(rest), builder.fsub(t, rest)
-            return call_llvm(builder, name.format("scalef"), self.kind, *parts, *unmasked)
-        t = self.limit_exponent(t)
-        biased = builder.fadd(t, self.bias)
-        rest = builder.fsub(t, builder.fsub(biased, self.bias))
-        return builder.fmul(self._exp2_near_zero(rest), self.power_of_two(biased))
-
-    def _exp2_near_zero(self, r: ir.Value) -> ir.Value:
-        """In pairs of terms, which halves the chain of steps that wait for each other."""
-        series, square = _QUICK_EXP2[self.width], self.builder.fmul(r, r)
-        pairs = [self.polynomial(series[at : at + 2], r) for at in range(0, len(series), 2)]
-        return functools.reduce(lambda total, pair: self.call("fma", total, square, pair), reversed(pairs))
+            parts = self.polynomial(series, rest), builder.fsub(t, rest)
+            top = call_llvm(builder, name.format("scalef"), self.kind, *parts, *unmasked)
+        else:
+            t = self.limit_exponent(t)
+            biased = builder.fadd(t, self.bias)
+            rest = builder.fsub(t, builder.fsub(biased, self.bias))
+            top = builder.fmul(self.polynomial(series, rest), self.power_of_two(biased))
+        return top, self.polynomial(series, builder.fneg(rest))
 
 
 @intrinsic
-def exp2(_: Any, t: Any) -> Any:
-    """2^t, to within about three roundings. It may be 0 where it would be subnormal, and anything for NaN."""
+def exp2_ratio(_: Any, t: Any) -> Any:
+    """2^t as a numerator and a moderate denominator. A caller that divides anyway saves half the products.
+
+    The numerator may be 0 or inf a few octaves before 2^t is, and anything for NaN.
+    """
+    pair = types.UniTuple(t, 2)
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         emitter = Emitter(builder, args[0].type, t.element.bitwidth)
-        return emitter.exp2(args[0], has_feature(context, "avx512dq"))
+        return context.make_tuple(
+            builder, pair, emitter.exp2_ratio(args[0], has_feature(context, "avx512dq"))
+        )
 
-    return t(t), lower
+    return pair(t), lower
 
 
 @intrinsic
@@ -106,11 +112,8 @@ def tail_ratio(_: Any, a: Any) -> Any:
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         emitter = Emitter(builder, args[0].type, a.element.bitwidth)
-        scale, middle = emitter.kind(_TAIL_SCALE), emitter.kind(_TAIL_MIDDLE)
-        t, series = (
-            builder.fdiv(scale, builder.fadd(scale, args[0])),
-            _tail_series(_TAIL_DEGREE[emitter.width]),
-        )
-        return builder.fmul(t, emitter.polynomial(series, builder.fsub(t, middle)))
+        scale, series = emitter.kind(_TAIL_SCALE), _tail_series(_TAIL_DEGREE[emitter.width])
+        t = builder.fdiv(scale, builder.fadd(scale, args[0]))
+        return builder.fmul(t, emitter.polynomial(series, builder.fsub(t, emitter.kind(_TAIL_MIDDLE))))
 
     return a(a), lower
