@@ -120,5 +120,6 @@ class Kernels(Protocol):
         """Writes `dx` and `dresidual` = g, each optional.
 
         dx = gain·(g − Σg/N − (x − mean)·invstd²·Σg(x − mean)/N) with the sums in `total`, or gain·g
-        whatever x holds where `total` is 0. Masked positions get 0.
+        whatever x holds where `total` is 0. Masked positions get 0. `dresidual` is given only where g
+        differs from dy, and for a curve only with a residual.
         """

@@ -27,6 +27,8 @@ def test_ranks_start_together_on_a_cold_cache_and_a_later_job_compiles_nothing(t
     assert "data saved" in cold.stdout
     assert "data loaded" in warm.stdout
     assert "data saved" not in warm.stdout
+    assert cold.stdout.count("compiling CPU kernels") in (1, 2)  # a late rank finds them cached
+    assert "compiling" not in warm.stdout
 
 
 def write_seven():

@@ -254,7 +254,9 @@ def sum_gradient(stored: type, parameter: type, activation: str | None, residual
 def propagate(stored: type, activation: str | None, residual: bool, masked: bool) -> Body:
     real, streaming_elements = _real(stored), _streaming_elements(stored, 3 + residual)
     flags, curve = _fusion(activation, residual, masked)
-    recomputes, changes_dy = _recomputes(activation, residual), activation is not None or masked
+    recomputes = _recomputes(activation, residual)
+    # Without a residual, its gradient is asked for only to learn which gates are open.
+    has_dresidual = residual if activation in CURVED else activation is not None or masked
 
     def kernel(record: Any) -> None:
         call = unpack(record, _BACKWARD)
@@ -280,7 +282,7 @@ def propagate(stored: type, activation: str | None, residual: bool, masked: bool
             pointer(call.dx, stored),
             pointer(call.dresidual, stored),
             call.dx != 0,
-            changes_dy and call.dresidual != 0,
+            has_dresidual and call.dresidual != 0,
             call.total == 0,
             call.outer * call.channels * call.inner >= streaming_elements,
         )

@@ -9,6 +9,7 @@ the team is the calling thread alone.
 import ctypes
 import functools
 import hashlib
+import logging
 import pickle
 import threading
 from collections.abc import Callable
@@ -20,6 +21,7 @@ import numba
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import event
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor, get_num_threads
 
@@ -118,6 +120,22 @@ _PROCESSOR = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 _TARGET = numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES, _PROCESSOR, _HAS_TEAM
 
 
+class _FirstCompilation(event.Listener):
+    """Says once why the first step takes seconds, so that it is not taken for a hang."""
+
+    announced = False
+
+    def on_start(self, _: Any) -> None:
+        if not _FirstCompilation.announced:
+            _FirstCompilation.announced = True
+            logging.getLogger("syncnorm").warning(
+                "syncnorm: compiling CPU kernels. This takes some seconds once, and is then cached."
+            )
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
 @functools.cache
 def compile_kernel(build: Callable[..., Any], *options: Any) -> Any:
     """Compiles `build(*options)`, which may close over plain constants only."""
@@ -126,6 +144,11 @@ def compile_kernel(build: Callable[..., Any], *options: Any) -> Any:
     # own for each source, processor and variant, racing ranks only replace a file with an equal one.
     digest = hashlib.sha256(repr((_SOURCES.digest(), _TARGET, options)).encode()).hexdigest()[:16]
     function.__qualname__ = f"{build.__name__}_{digest}"
+    with event.install_listener("numba:compile", _FirstCompilation()):
+        return _load_or_compile(function)
+
+
+def _load_or_compile(function: Callable[[Any], None]) -> Any:
     cached = numba.cfunc(_KERNEL, cache=True, **_OPTIONS)
     try:
         try:
