@@ -37,8 +37,10 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[mpich,examples]"
 	touch $@
 
+# Ultralytics asks for an OpenCV that needs a display's libraries. The dev extra has what its models need.
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[mpich,examples,bench,dev]"
+	$(BIN)/python -m pip install --quiet --no-deps ultralytics
 	touch $@ $(VENV)/.demo
 
 $(BIN)/python:

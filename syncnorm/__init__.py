@@ -37,6 +37,7 @@ _HOMES = {
     "profile": "batchnorm.profiling",
     "recompute_stats": "batchnorm.recompute",
     "revert": "conversion.convert",
+    "unpickle_fused": "conversion.fusion.classes",
     "unpickle_layer": "conversion.counterparts",
 }
 

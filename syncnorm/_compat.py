@@ -109,3 +109,48 @@ def keep_operator_order() -> None:
     config: Any = sys.modules.get("torch._inductor.config")
     if config is not None:
         config.reorder_for_peak_memory = False
+
+
+# Fusion
+
+_MODULES: Any = torch.nn.modules.module
+_CALL, _CALL_IMPL = torch.nn.Module._wrapped_call_impl, torch.nn.Module._call_impl
+
+
+def only_runs_forward(module: torch.nn.Module) -> bool:
+    """Whether calling the module does nothing but run its class's forward."""
+    return (
+        not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        and module._compiled_call_impl is None
+        and type(module).__call__ is _CALL
+        and type(module)._call_impl is _CALL_IMPL
+        and "forward" not in module.__dict__
+    )
+
+
+def all_modules_are_watched() -> bool:
+    """By global hooks, or by torch.fx, which replaces `Module.__call__` while it traces."""
+    return bool(
+        (_MODULES._global_forward_hooks or _MODULES._global_forward_pre_hooks)
+        or (_MODULES._global_backward_hooks or _MODULES._global_backward_pre_hooks)
+        or torch.nn.Module.__call__ is not _CALL
+    )
+
+
+def is_bare(module: torch.nn.Module) -> bool:
+    """Whether it has no parameters of its own. Asking `parameters()` takes microseconds."""
+    return not module._parameters
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the second it takes to import the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def never_compile_alone(function: Any) -> None:
+    """torch.compile still inlines it. After a graph break it runs as it is, and its callees are compiled."""
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)

@@ -3,7 +3,7 @@
 import sys
 from functools import partial
 from pkgutil import resolve_name
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 # Replaces a communicator in a pickle, so that a subgroup never becomes the whole job.
@@ -12,8 +12,8 @@ LOST_GROUP = "a group that was lost in pickling"
 _MOVED = {
     "syncnorm.batchnorm.counterparts": {"blank_layer": "syncnorm:unpickle_layer"},
     "syncnorm.batchnorm.fusion": {
-        "FusedForward": "syncnorm.conversion.fusion:FusedForward",
-        "_replica": "syncnorm.conversion.fusion:_replica",
+        "FusedForward": f"{__name__}:_fused_forward",
+        "_replica": f"{__name__}:_replica",
     },
     "syncnorm.batchnorm.site": {"Site": f"{__name__}:_site", "LostGroup": f"{__name__}:_LostGroup"},
 }
@@ -39,6 +39,24 @@ class _LostGroup:
 def _site(process_group: Any, origin: str, path: str | None) -> dict[str, Any]:
     lost = isinstance(process_group, _LostGroup)
     return {"process_group": LOST_GROUP if lost else process_group, "path": path or ""}
+
+
+def _fused_forward(module: Any) -> MethodType:
+    """Makes the `forward` attribute of a module that is still blank. Once whole, it is fused anew."""
+
+    def restore(state: dict[str, Any]) -> None:
+        del vars(module)["__setstate__"]
+        state.pop("_replicate_for_data_parallel", None)
+        module.__setstate__({name: value for name, value in state.items() if value is not forward})
+        resolve_name("syncnorm.conversion.fusion:fuse")(module)
+
+    forward = MethodType(type(module).forward, module)
+    vars(module)["__setstate__"] = restore
+    return forward
+
+
+def _replica(module: Any) -> Any:
+    return type(module)._replicate_for_data_parallel(module)
 
 
 def take_layer_state(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -118,3 +118,45 @@ def test_inductor_still_has_the_passes_that_reorder():
     with config.patch(reorder_for_peak_memory=True):
         _compat.keep_operator_order()
         assert not config.reorder_for_peak_memory
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_hooks_are_seen(kind):
+    module = nn.ReLU()
+    with getattr(module, f"register_{kind}_hook")(print):
+        assert not _compat.only_runs_forward(module)
+    with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+        assert _compat.all_modules_are_watched()
+    assert _compat.only_runs_forward(module)
+    assert not _compat.all_modules_are_watched()
+
+
+def test_other_ways_to_change_what_calling_a_module_does():
+    compiled, replaced, watched = nn.ReLU(), nn.ReLU(), []
+    compiled.compile(backend="eager")
+    replaced.forward = torch.sin
+    assert not any(map(_compat.only_runs_forward, [compiled, replaced]))
+    torch.fx.symbolic_trace(lambda x: watched.append(_compat.all_modules_are_watched()))
+    assert watched == [True]
+
+
+def test_a_module_without_parameters_of_its_own():
+    assert _compat.is_bare(nn.Sequential(layer := nn.Linear(1, 1)))
+    assert not _compat.is_bare(layer)
+
+
+def test_a_function_that_the_compiler_calls_for_a_constant():
+    @_compat.constant_when_compiled
+    def constant():
+        return int(torch.compiler.is_dynamo_compiling())
+
+    assert torch.compile(lambda x: x + constant(), backend="eager", fullgraph=True)(torch.zeros(1)) == 0
+
+
+def test_a_function_that_is_compiled_only_inside_others():
+    def inner(x):
+        return x + int(torch.compiler.is_dynamo_compiling())
+
+    _compat.never_compile_alone(inner)
+    assert torch.compile(inner, backend="eager")(torch.zeros(1)) == 0
+    assert torch.compile(lambda x: inner(x), backend="eager")(torch.zeros(1)) == 1

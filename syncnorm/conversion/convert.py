@@ -33,8 +33,7 @@ def convert(model: Model, process_group: Any = None, *, fuse: bool = False) -> M
 
     Args:
         process_group: as for `SyncBatchNorm`. With None, a layer that already has a group keeps it.
-        fuse: also run batch norm → ReLU and batch norm → add → ReLU as one layer, where tracing shows
-            that to be the same computation.
+        fuse: also run batch norm → activation and batch norm → add → activation as one layer.
     """
     comm.check_group(process_group)
     classes = _new_classes(model, "convert", lambda module: _class_for(module, process_group))
@@ -133,4 +132,4 @@ def _class_before(module: nn.Module) -> type | None:
     if options := module._extras.in_effect():
         settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
         raise Unconvertible(f"has {settings}, which torch's layer would lose")
-    return original_class(type(module))
+    return original_class(fusion.unfused_class(type(module)))

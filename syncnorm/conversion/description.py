@@ -7,8 +7,9 @@ from torch import nn
 
 from syncnorm._compat import BatchNormBase
 from syncnorm.batchnorm.modules import SyncBatchNorm
-from syncnorm.conversion import fusion
 from syncnorm.conversion.convert import check_model, why_skipped
+from syncnorm.conversion.fusion.prediction import Prediction
+from syncnorm.conversion.fusion.running import is_fused
 
 Status = Literal["fused", "synchronized", "skipped"]
 
@@ -45,7 +46,7 @@ def describe(model: nn.Module) -> Description:
         elif isinstance(module, SyncBatchNorm) and module._activation[0] is not None:
             status, detail = "fused", f"{module._activation[0]}, given by hand"
         elif isinstance(module, SyncBatchNorm):
-            status, detail = "synchronized", reasons.get(module, "no traced forward calls it")
+            status, detail = "synchronized", reasons.get(module, "no activation directly follows")
         elif isinstance(module, BatchNormBase):
             status, detail = "skipped", "not converted"
         elif reason := why_skipped(module):
@@ -57,17 +58,11 @@ def describe(model: nn.Module) -> Description:
 
 
 def _fusions(model: nn.Module) -> tuple[dict[nn.Module, list[str]], dict[nn.Module, str]]:
-    fused: dict[nn.Module, list[str]] = defaultdict(list)
-    reasons: dict[nn.Module, str] = {}
-    obstacles: dict[nn.Module, str] = {}
-    for caller in fusion.callers(model):  # outermost first
-        _, findings, obstacle, _ = fusion.predict(caller)
-        if obstacle:
-            obstacles |= dict.fromkeys(caller.modules(), f"{type(caller).__name__}.forward {obstacle}")
-        for layer, fusable, detail in findings:
-            if fusable and fusion.is_fused(caller):
-                fused[layer].append(detail)
-            else:
-                # An outer forward sees more of what follows the layer.
-                reasons.setdefault(layer, f"fuse=True would fuse: {detail}" if fusable else detail)
-    return fused, obstacles | reasons
+    prediction, fused = Prediction(model, heed_hooks=True), defaultdict(list)
+    reasons = dict(prediction.reasons)
+    for layer, detail, modules in prediction.fusions:
+        if all(map(is_fused, modules)):
+            fused[layer].append(detail)
+        else:
+            reasons[layer] = f"fuse=True would fuse: {detail}"
+    return fused, reasons

@@ -1,6 +1,7 @@
 """A fused model is still the user's model, whatever is done to it afterwards."""
 
 import copy
+import functools
 import inspect
 import pickle
 import traceback
@@ -77,7 +78,8 @@ def test_surgery(pair):
     assert both(lambda model: setattr(model[4], "conv1", nn.Conv2d(3, 4, 1).double())) == ALL
     assert both(lambda model: model[3].bn2.eval()) == ALL
     assert both(lambda model: model.append(nn.Tanh())) == ALL
-    assert both(lambda model: setattr(model[3], "relu", nn.GELU()))[1:3] == ["", ""]
+    assert both(lambda model: setattr(model[3], "relu", nn.GELU()))[1:3] == ["gelu", "add, gelu"]
+    assert both(lambda model: setattr(model[3], "relu", torchscript.script(nn.ReLU())))[1:3] == ["", ""]
     assert both(lambda model: setattr(model[2], "forward", torch.sin))[0] == ""
     assert both(lambda model: setattr(model[4], "bn1", nn.GroupNorm(2, 4).double()))[3:] == ["", "add, relu"]
 
@@ -131,12 +133,104 @@ def test_arguments_and_modes():
         model(images(), other=1)
 
 
-def test_an_attribute_that_keeps_changing_is_not_traced_for_ever():
+def test_an_attribute_that_keeps_changing():
     model, twin = with_twin(scramble(Optional()), fuse=True)
     for step in range(12):
         model.scale = twin.scale = step
-        calls = assert_same(model, twin)
-    assert calls == [""]
+        assert assert_same(model, twin) == ["relu"]
+
+
+def test_a_forward_that_is_replaced_on_the_class(pair, monkeypatch):
+    monkeypatch.setattr(Block, "forward", lambda self, x: self.bn1(self.conv1(x)))
+    assert assert_same(*pair) == ["leaky_relu", "", ""]
+
+
+def test_a_fused_module_looks_as_it_did(pair):
+    model, twin = pair
+    syncnorm.convert(twin)
+    assert repr(model) == repr(twin)
+    for module, original in zip(model.modules(), twin.modules(), strict=True):
+        assert isinstance(module, type(original))
+        assert vars(module).keys() == vars(original).keys()
+        for name in "__name__", "__qualname__", "__module__":
+            assert getattr(type(module), name) == getattr(type(original), name)
+    assert type(model[3]) is type(model[4])
+    assert [type(model[1]), type(model[2])] == [syncnorm.SyncBatchNorm2d, nn.LeakyReLU]
+
+
+def test_a_shallow_copy_runs_its_own_children():
+    model, twin = with_twin(scramble(Block()), fuse=True)
+    duplicate = copy.copy(model)
+    duplicate._modules = copy.deepcopy(model._modules)
+    nn.init.zeros_(model.conv1.weight)
+    assert assert_same(duplicate, twin) == ["relu", "add, relu"]
+
+
+@pytest.fixture
+def accelerator():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    yield Accelerator(cpu=True, mixed_precision="bf16")
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_an_average_that_is_copied_after_accelerates_prepare(accelerator):
+    model = accelerator.prepare(syncnorm.convert(network().float(), fuse=True))
+    average, x = copy.deepcopy(model), images().float()
+    expected = model(x)
+    nn.init.zeros_(model[0].weight)
+    before = copy.deepcopy(model.state_dict())
+    with layer_calls() as calls:
+        actual = average(x)
+    actual.sum().backward()
+    assert calls == ALL
+    torch.testing.assert_close((actual, model.state_dict()), (expected, before), rtol=0, atol=0)
+    assert [each[0].weight.grad is None for each in (model, average)] == [True, False]
+
+
+def test_revert_after_accelerates_prepare(accelerator):
+    model, twin = map(accelerator.prepare, with_twin(network().float(), fuse=True))
+    assert assert_same(syncnorm.revert(model), twin, x=images().float(), tolerance=0) == []
+    assert b"syncnorm" not in pickle.dumps(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
+
+
+def test_an_inner_loop_of_higher(pair):
+    import higher
+
+    x, before, results = images(), copy.deepcopy(pair[0].state_dict()), []
+    for model in pair:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with higher.innerloop_ctx(model, optimizer, copy_initial_weights=False) as (learner, inner):
+            inner.step(learner(x).sin().mean())
+            (y := learner(x)).sin().mean().backward()
+        results.append((y, [parameter.grad for parameter in model.parameters()]))
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(pair[0].state_dict(), before, rtol=0, atol=0)
+
+
+def wrap_in_function(module):
+    forward = module.forward
+    module.forward = functools.wraps(forward)(lambda x: forward(x))
+
+
+def parametrize(module):
+    module.gain = nn.Parameter(torch.ones(1))
+    nn.utils.parametrize.register_parametrization(module, "gain", nn.Identity())
+
+
+@pytest.mark.parametrize(
+    "wrap", [wrap_in_function, parametrize, lambda each: setattr(each, "forward", each.forward)]
+)
+def test_revert_after_a_tool_has_wrapped_a_block(pair, wrap):
+    model, twin = pair
+    wrap(model[3]), wrap(twin[3])
+    assert assert_same(model, twin) == ALL
+    syncnorm.revert(model)
+    assert type(model[3]).__mro__[-3:] == (Block, nn.Module, object)
+    assert len(type(model[3]).__mro__) == len(type(twin[3]).__mro__)
+    assert assert_same(model, twin) == []
+    assert assert_same(syncnorm.convert(model), twin) == [""] * 6
 
 
 @pytest.mark.parametrize("copier", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -153,10 +247,10 @@ def test_a_graph_module_is_synchronized_and_still_pickles():
     assert assert_same(pickle.loads(pickle.dumps(model)), twin) == [""] * 6
 
 
-def test_a_traceback_shows_the_fused_code(pair):
+def test_a_traceback_shows_the_users_code(pair):
     with pytest.raises(RuntimeError, match="channels") as caught:
         pair[0][3](images(2, 5, 4, 4))
-    assert "self.conv1(" in "".join(traceback.format_exception(caught.value))
+    assert "out = self.relu(self.bn1(self.conv1(x)))" in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_data_parallel_replica_runs_its_own_children():
@@ -228,6 +322,24 @@ def test_compile_keeps_the_fusion(pair):
         )
     assert len(graphs) == 2
     assert not [node for node in graphs[0].graph.nodes if "relu" in str(node.target)]
+
+
+class Breaks(nn.Module):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return x.sin()
+
+
+def test_compile_with_graph_breaks(pair):
+    torch.compiler.reset()
+    for model in pair:
+        model[3].conv2 = nn.Sequential(model[3].conv2, Breaks())
+        model[4].downsample.insert(0, Breaks())
+        model.extend(type(f"Breaks{index}", (Breaks,), {})() for index in range(10))
+    model, twin = pair
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        actual = torch.compile(model, backend="eager")(x := images())
+    torch.testing.assert_close((actual, model.state_dict()), (twin(x), twin.state_dict()))
 
 
 def test_like_blocks_share_one_compiled_graph():

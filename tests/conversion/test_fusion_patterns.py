@@ -1,6 +1,9 @@
 """Forwards of many kinds: each must compute what it did, and be fused exactly where that is safe."""
 
+import functools
+import linecache
 import random
+import runpy
 import sys
 
 import pytest
@@ -12,7 +15,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint  # noqa: F401 - the forwards below use it
 
 import syncnorm
-from tests.conversion.models import assert_same, images, scramble, with_twin
+from syncnorm.conversion.fusion import fused_class, unfused_class
+from tests.conversion.models import Block, assert_same, images, scramble, with_twin
 
 FLAG = True
 LOG = []
@@ -42,6 +46,16 @@ class Doubles(nn.ReLU):
         return 2 * super().forward(x)
 
 
+class Static(nn.Module):
+    @staticmethod
+    def forward(x, gain=2):
+        return F.relu(x * gain)
+
+
+class Twice(torch.autograd.Function):
+    forward = backward = staticmethod(lambda context, x: 2 * x)
+
+
 class Parts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -56,9 +70,15 @@ class Parts(nn.Module):
         self.nothing, self.appends, self.counts = Nothing(), Appends(), Counts()
         self.gain = nn.Parameter(torch.ones(3, 1, 1))
         self.function, self.absent, self.steps = F.relu, None, 0
+        self.acts = nn.ModuleList([nn.SiLU(), nn.GELU(), nn.GELU("tanh"), nn.Hardswish(), nn.Mish()])
+        self.static, self.seen = Static(), []
+        self.apply_twice, self.partial = Twice.apply, functools.partial(torch.mul, other=2)
 
     def helper(self, x, extra=None):
         return self.relu(self.bn(x) if extra is None else self.bn(x) + extra)
+
+    def pair(self, x):
+        return self.relu(self.bn(x))
 
     @property
     def maybe(self):
@@ -66,9 +86,11 @@ class Parts(nn.Module):
 
 
 def model_of(body):
-    """A module with this forward. Semicolons and newlines both separate statements."""
-    scope = {}
-    exec("def forward(self, x):\n " + body.replace("\n", "\n "), globals(), scope)
+    """A module with this forward, as a notebook's cell defines it."""
+    source, scope = "def forward(self, x):\n " + body.replace("\n", "\n "), {}
+    file = f"<cell {hash(source)}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), globals(), scope)
     return scramble(type("Model", (Parts,), scope)())
 
 
@@ -86,20 +108,32 @@ FUSED = {
     "return self.leaky(self.bn(x))": [LEAKY],
     "return F.leaky_relu(self.bn(x))": [LEAKY],
     "return F.leaky_relu(self.bn(x), negative_slope=-2)": [LEAKY],
+    "return self.relu6(self.bn(x))": ["relu6"],
+    "return F.relu6(self.bn(x) + x, inplace=True)": ["add, relu6"],
+    "return F.silu(self.bn(x))": ["silu"],
+    "return F.gelu(self.bn(x))": ["gelu"],
+    "return F.gelu(self.bn(x), approximate='tanh')": ["gelu_tanh"],
+    "return F.hardswish(x + self.bn(x))": ["add, hardswish"],
+    "z = x * 2; y = F.silu(self.bn(x) + z); z += 1; return y, z": ["add, silu"],
+    "return F.gelu(self.bn(x) + self.tail(x))": [PLAIN, "add, gelu"],
+    "return F.mish(self.bn(x), True)": ["mish"],
+    "for act in self.acts: x = act(self.bn(x))\nreturn x": ["silu", "gelu", "gelu_tanh", "hardswish", "mish"],
+    "for bn, act in zip(self.stack, self.acts):\n x = bn(x)\n x = act(x)\nreturn x": ["silu", "gelu"],
+    "y = self.bn(x); z = self.relu(y); return z * 2": [RELU],
+    "y = self.bn(x); return F.max_pool2d(self.relu(y), 2)": [RELU],
+    "y = self.bn(x)\nif self.absent is not None: y = y * 2\nreturn self.relu(y)": [RELU],
+    "y = self.bn(x); f = getattr(self, 'f', None)\nif f is not None: y = f(y)\nreturn y.relu()": [RELU],
+    "with torch.enable_grad(): return self.relu(self.bn(x))": [RELU],
+    "return self.pair(x) * 2, self.pair(x.sin())": [RELU, RELU],
     "return self.relu(self.same(self.bn(x)))": [RELU],
     "return self.relu(self.tail(x))": [RELU],
     "return self.relu(self.bn(x) + x)": [ADD],
     "return self.relu(x + self.bn(x))": [ADD],
-    "return self.leaky(torch.add(self.bn(x), x))": ["add, leaky_relu"],
-    "return self.bn(x).add_(x).relu_()": [ADD],
     "y = self.bn(x); y += self.empty(x); return self.relu_(y)": [ADD],
     "return self.relu(self.bn(x) + self.projection(x))": [ADD],
-    "return self.relu(self.bn(x) + F.pad(x[:, 1:], (0, 0, 0, 0, 1, 0)))": [ADD],
     "y = self.bn(x); y += self.tail(x); return self.relu_(y)": [PLAIN, ADD],
     "return self.relu(self.bn(x)), self.bn(x), self.relu(self.bn(x) + x)": [RELU, PLAIN, ADD],
-    "return self.helper(x), self.helper(x, extra=None)": [RELU, RELU],
     "for layer in self.stack: x = F.relu(layer(x))\nreturn x": [RELU, RELU],
-    "return torch.cat([self.stack[i](x).relu() for i in range(len(self.stack))], 1)": [RELU, RELU],
     "n, c, h, w = x.shape; return {'y': [self.bn(x).relu().view(n, c * h, w)]}": [RELU],
     "return F.dropout(self.relu(self.bn(x)), 0.5, self.training) * self.gain": [RELU],
     "return self.bn(x).relu() + torch.rand(1)": [RELU],
@@ -118,7 +152,6 @@ FUSED = {
 
 UNFUSED = [
     # Not the pattern.
-    "return self.relu6(self.bn(x))",
     "return self.doubles(self.bn(x))",
     "return self.bn(x) + x",
     "return self.relu(self.bn(x) + 1)",
@@ -141,11 +174,32 @@ UNFUSED = [
     "y = x.float(); return self.relu(self.bn(x) + y)",
     "y = x.size(0); return self.relu(self.bn(x) + y)",
     "y = x.contiguous(memory_format=torch.channels_last); return self.relu(y + self.bn(x))",
-    # A trace would miss or freeze something.
+    # Forms that are not recognized.
+    "return self.leaky(torch.add(self.bn(x), x))",
+    "return self.bn(x).add_(x).relu_()",
+    "return self.relu(self.bn(x) + F.pad(x[:, 1:], (0, 0, 0, 0, 1, 0)))",
+    "return self.helper(x, self.nothing(x))",
+    "return self.static(self.bn(x))",
+    "return F.hardtanh(self.bn(x))",
+    # Something happens while the layer would wait.
+    "x = x * 1; y = self.bn(x); self.bn.eval(); return self.relu(y)",
+    "y = self.bn(x); z = self.bn.running_mean * 1; return self.relu(y) + z[0]",
+    "y = self.bn(x); self.kept = y; return self.relu(y), self.kept",
+    "y = self.bn(x); z = lambda: y; return self.relu(y), z()",
+    "y = self.bn(x)\nwith torch.no_grad(): z = self.relu(y)\nreturn z * x",
+    "y = self.bn(x)\nfor _ in range(2): x = x + self.relu(y)\nreturn x",
+    "y = self.bn(x); return [self.relu(y) for _ in range(2)]",
+    "y = self.bn(x); z = self.relu(y); return z, locals()['y']",
+    "y = self.bn(x); y *= 2; return self.relu(y)",
+    "y = self.bn(x); y = x; return self.relu(y)",
+    "self.bn(x); return x",
+]
+
+# What a trace would miss or freeze runs as written, around the fused call.
+DYNAMIC = [
     "return self.bn(x).relu() if x.sum() > 0 else -self.bn(x).relu()",
     "y = self.nothing(x); return self.bn(x).relu() * (2 if y is None else 3)",
     "x2 = x; x = self.nothing(x); return self.bn(x2).relu() * (2 if x is None else 3)",
-    "return self.helper(x, self.nothing(x))",
     "y = self.nothing(x) if FLAG else self.conv; return self.bn(x).relu() * (2 if y is None else 3)",
     "y = getattr(self, 'maybe', None); return self.bn(x).relu() * (2 if y is None else 3)",
     "parts = []; parts += self.bn(x).relu().chunk(2); return parts",
@@ -166,18 +220,51 @@ UNFUSED = [
     "try: x = x.view(7)\nexcept RuntimeError: pass\nreturn self.bn(x).relu()",
     "import math; return self.bn(x).relu() * math.pi",
     "return checkpoint(lambda y: self.conv(y), self.bn(x).relu(), use_reentrant=False)",
+    "return self.bn(x).relu() + self.gain.expand(3, 5, 5) + self.apply_twice(x) + self.partial(x)",
+    "self.seen.append(x); return self.bn(x).relu() + self.seen.pop(0)",
+    "return self.bn(x).relu() if len(x) < 4 else self(x[1:])",
 ]
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("body", "calls"), [*FUSED.items(), *((body, [PLAIN]) for body in UNFUSED)])
-def test_a_forward(body, calls):
+FORWARDS = FUSED | {body: [PLAIN] for body in UNFUSED} | {body: [RELU] for body in DYNAMIC}
+
+
+def fused_pair(body):
+    """With the forward rewritten, even if `convert` sees nothing in it to fuse."""
     model, twin = with_twin(model_of(body), fuse=True)
+    model.__class__ = fused_class(unfused_class(type(model)))
+    return model, twin
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("body", "calls"), FORWARDS.items())
+def test_a_forward(body, calls):
+    model, twin = with_twin(model_of(body), fuse=True) if any(calls) else fused_pair(body)
     for training in True, True, False:
         assert assert_same(model.train(training), twin.train(training)) == calls
+    if any(calls):
+        told = {row.detail for row in syncnorm.describe(model) if row.status == "fused"}
+        assert {detail for details in told for detail in details.split("; ")} == {*calls} - {PLAIN}
 
 
-def test_tracing_has_no_effects(capsys, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("body", FORWARDS)
+def test_what_compiled_whole_still_does(body):
+    torch.compiler.reset()
+    (model, twin), x = fused_pair(body), images()
+    try:
+        torch.compile(model_of(body), fullgraph=True, backend="eager")(x.clone())
+        whole = True
+    except torch._dynamo.exc.Unsupported:
+        whole = False
+    results = []
+    for each in torch.compile(model, fullgraph=whole, backend="eager"), twin:
+        torch.manual_seed(1)
+        results.append(each(x.clone()))
+    torch.testing.assert_close((results[0], model.state_dict()), (results[1], twin.state_dict()))
+
+
+def test_converting_has_no_effects(capsys, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "LOG", [])
     state = random.getstate()
     for effect in "print('hello')", "LOG.append(1)", "random.random()", "self.steps += 1":
@@ -201,13 +288,80 @@ def test_a_global_is_read_at_each_call(monkeypatch):
 
 def test_the_reason_is_told():
     for body, reason in {
-        "return self.bn(x).relu() if x.sum() > 0 else x": "Model.forward branches on a computed value",
-        "self.kept = self.bn(x).relu()": "Model.forward assigns an attribute",
-        "y = self.bn(x); return y.relu(), y": "the value before the ReLU is used more than once",
+        "y = self.bn(x); return y.relu(), y": "its output is used more than once",
         "x += self.bn(x); return x.relu()": "it is added in place to a tensor that others may see",
-        "return self.bn(x).tanh()": "no ReLU follows",
+        "return self.bn(x).tanh()": "no activation directly follows",
+        "return self.bn(x).relu(), locals()": "Model.forward uses locals",
+        "yield self.bn(x).relu()": "Model.forward is decorated, or is no plain method",
     }.items():
         assert syncnorm.describe(syncnorm.convert(model_of(body), fuse=True))[0].detail == reason
+
+
+class Inherits(Block):
+    def forward(self, x, /, *others, gain=2, **options):
+        return F.silu(super().forward(x)) * gain, others, options
+
+
+class Decorated(Block):
+    forward = torch.enable_grad()(Block.forward)
+
+
+class Borrows(Block):
+    forward = Inherits.forward
+
+
+class Private(Block):
+    __gain = 2
+
+    def forward(self, x):
+        return self.relu(self.bn1(x)) * self.__gain
+
+
+class Registered(Block):
+    def __init_subclass__(cls):
+        raise AssertionError("a registry would now hold this class")
+
+
+def enclosed(gain=2):
+    class Enclosed(Block):
+        def forward(self, x):
+            return self.relu(self.bn1(x)) * gain
+
+    return Enclosed()
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (Decorated, "is decorated"),
+        (Private, "uses __gain"),
+        (Registered, "cannot safely be derived from"),
+        (enclosed, "enclosing function"),
+    ],
+)
+def test_a_forward_that_runs_as_written(build, reason):
+    model, twin = with_twin(scramble(build()), fuse=True)
+    assert not any(assert_same(model, twin))
+    assert reason in syncnorm.describe(model)[0].detail
+
+
+def test_an_inherited_forward_and_every_kind_of_argument():
+    model, twin = with_twin(scramble(Inherits()), fuse=True)
+    assert assert_same(model, twin) == [RELU, ADD]
+    assert assert_same(model, twin, lambda model, x: model(x, x.sin(), gain=3, x=x.cos())) == [RELU, ADD]
+    with pytest.raises(TypeError, match="super"):  # as it would unconverted
+        syncnorm.convert(scramble(Borrows()), fuse=True)(images())
+
+
+@pytest.mark.parametrize("edit", ["F.relu(self.bn(x)) * 3", "(", None], ids=["edited", "broken", "deleted"])
+def test_a_file_that_changed_since_it_was_imported(tmp_path, edit):
+    source = "import torch.nn.functional as F\ndef forward(self, x):\n    return {}\n".format
+    (file := tmp_path / "model.py").write_text(source("F.relu(self.bn(x)) * 2"))
+    model = scramble(type("Model", (Parts,), {"forward": runpy.run_path(str(file))["forward"]})())
+    file.write_text(source(edit)) if edit else file.unlink()
+    model, twin = with_twin(model, fuse=True)
+    assert assert_same(model, twin) == [PLAIN]
+    assert syncnorm.describe(model)[0].detail == "Model.forward has no source file, or one that has changed"
 
 
 NAMES = st.sampled_from("abc")
@@ -227,16 +381,39 @@ STEPS = st.sampled_from(
         "{0} += {1}",
         "{0} *= -1",
         "{0} = {1}[:]",
+        "{0} = {1}",
+        "{0}.mul_(2)",
+        "{0} = self.projection({1})",
+        "{0} = self.empty({1})",
+        "{0} += self.tail({1})",
+        "{0} = self.relu_({1}) if self.training else {2}",
+        "{0} = self.relu({1}) * self.relu_({2})",
+    ]
+)
+
+
+HEADS = st.sampled_from(
+    [
+        *[""] * 6,
+        "if FLAG: ",
+        "if self.absent: ",
+        "if a.sum() > 0: ",
+        "for _ in range(2): ",
+        "with torch.no_grad(): ",
     ]
 )
 
 
 @settings(max_examples=150)
-@given(st.lists(st.tuples(STEPS, NAMES, NAMES, NAMES), min_size=1, max_size=6), st.lists(NAMES, min_size=1))
+@given(
+    st.lists(st.tuples(HEADS, STEPS, NAMES, NAMES, NAMES), min_size=1, max_size=6),
+    st.lists(NAMES, min_size=1),
+)
 def test_any_program_computes_what_it_did(steps, results):
-    lines = [step.format(*names) for step, *names in steps]
-    body = "; ".join(["a, b, c = x, x.sin(), x.cos()", *lines, f"return {', '.join(results)}"])
-    model, twin = with_twin(model_of(body), fuse=True)
+    lines = [head + step.format(*names) for head, step, *names in steps]
+    model, twin = fused_pair(
+        "\n".join(["a = x; b = x.sin(); c = x.cos()", *lines, f"return {', '.join(results)}"])
+    )
     x = images()
     given, expected = x.clone(), x.clone()
     with torch.no_grad():  # many of these overwrite what autograd would need

@@ -21,7 +21,7 @@ TIMM = [
 
 def check(model, x, name):
     model, twin = with_twin(scramble(model), fuse=True)
-    for training in True, False:
+    for training in False, True:
         outputs = []
         with torch.no_grad(), layer_calls() as calls:
             for each in model, twin:
@@ -29,6 +29,7 @@ def check(model, x, name):
                 outputs.append(tensors_in(each.train(training)(x.double())))
         torch.testing.assert_close(*outputs, rtol=1e-6, atol=1e-6)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-6, atol=1e-6)
+    assert sum(map(bool, calls)) == sum(row.status == "fused" for row in syncnorm.describe(model))
     print(f"{name}: {sum(map(bool, calls))} of {len(calls)} calls fused")
     assert list(map(type, syncnorm.revert(model).modules())) == list(map(type, twin.modules()))
     return calls

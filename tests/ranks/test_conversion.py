@@ -124,8 +124,13 @@ def test_fused_and_checkpointed(world, reentrant):
     assert_in_step(world, model, twin, DistributedDataParallel(Checkpointed()))
 
 
-def test_fused_with_a_gradient_penalty(world):
-    model, twin = with_twin(network(), fuse=True)
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
+def test_fused_with_a_gradient_penalty(world, activation):
+    model = network()
+    model[3].relu = activation()
+    model, twin = with_twin(model, fuse=True)
+    if world.rank == 0 and activation is nn.ReLU:
+        model[3].bn2.register_forward_hook(lambda *_: None)
     x = images(world.size, 3, 4, 4)
     for each, given in (model, x[[world.rank]]), (twin, x):
         (slope,) = torch.autograd.grad(each(given.requires_grad_()).sin().sum(), given, create_graph=True)
@@ -182,6 +187,8 @@ def test_fully_shard(world, two, fuse, sharded):
     with layer_calls() as calls:
         assert_in_step(world, model, twin, model)
     assert ("add, relu" in calls) == (fuse and sharded == (Block,))
+    if sharded == (Block,):
+        assert type(syncnorm.revert(model)[3]).__bases__[-1] is Block
 
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
@@ -196,4 +203,5 @@ def test_the_fsdp_wrapper(world, two, fuse, use_orig_params):
         device_id=torch.device("cpu"),
         use_orig_params=use_orig_params,
     )
+    assert [type(child) for child in model[3:]] == [FullyShardedDataParallel] * 2
     assert_in_step(world, wrapped, twin, wrapped)

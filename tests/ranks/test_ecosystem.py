@@ -3,6 +3,8 @@
 import collections
 import copy
 import pickle
+import re
+import tempfile
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from tests.conversion.models import (
     layer_calls,
     network,
     scramble,
+    tensors_in,
     with_twin,
 )
 
@@ -60,7 +63,7 @@ def pretrained():
     return timm.create_model(PRETRAINED, pretrained=True, pretrained_cfg_overlay={"file": path})
 
 
-@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("fuse", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_fine_tuning_a_pretrained_resnet(world, request, fuse):
     import timm
 
@@ -84,17 +87,117 @@ def test_fine_tuning_a_pretrained_resnet(world, request, fuse):
     torch.testing.assert_close(fresh.eval()(x := pictures(2)), twin.eval()(x))
 
 
-def test_torchvision(world):
-    from torchvision.models import DenseNet, resnet
+def from_torchvision(name):
+    from torchvision.models import get_model
+
+    return get_model(name, num_classes=5)
+
+
+def from_timm(name):
+    import timm
+
+    return timm.create_model(name, num_classes=5)
+
+
+def from_ultralytics(name):
+    with tempfile.TemporaryDirectory() as settings, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("YOLO_OFFLINE", "true")
+        patch.setenv("YOLO_CONFIG_DIR", settings)
+        patch.setattr(torch, "save", torch.save)  # the import replaces it
+        from ultralytics.nn.tasks import DetectionModel
+
+    return DetectionModel(f"{name}.yaml", verbose=False)
+
+
+def from_transformers(name):
+    """With the layers of its default configuration, but narrower."""
+    from transformers import AutoConfig, AutoModel
+
+    backbone = AutoConfig.for_model(
+        "rt_detr_resnet", embedding_size=8, hidden_sizes=[16, 16, 32, 32], out_indices=[2, 3, 4]
+    )
+    narrow = {"encoder_hidden_dim": 16, "d_model": 16, "decoder_in_channels": [16] * 3, "num_queries": 4}
+    return AutoModel.from_config(
+        AutoConfig.for_model(name, backbone_config=backbone, freeze_backbone_batch_norms=False, **narrow)
+    )
+
+
+def activations_after_batch_norms(outputs):
+    """Counts them in the autograd graph of an unconverted model."""
+
+    def is_(node, pattern):
+        return node is not None and re.match(pattern, node.name())
+
+    seen, waiting, count = set(), [y.grad_fn for y in outputs], 0
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += (inputs := [each for each, _ in node.next_functions])
+            if is_(node, "(Relu|LeakyRelu|Hardtanh|Silu|Gelu|Hardswish|Mish)Backward"):
+                terms = inputs[0].next_functions if is_(inputs[0], "AddBackward") else node.next_functions
+                count += any(is_(term, "NativeBatchNormBackward") for term, _ in terms)
+    return count
+
+
+@pytest.mark.parametrize(
+    ("build", "name", "fusions"),
+    [
+        (from_torchvision, "resnet50", {"relu": 33, "add, relu": 16, "": 4}),
+        (from_torchvision, "densenet121", {"relu": 121}),
+        (from_torchvision, "mobilenet_v2", {"relu6": 35, "": 17}),
+        (from_torchvision, "mobilenet_v3_large", {"hardswish": 20, "relu": 11, "": 15}),
+        (from_torchvision, "efficientnet_b0", {"silu": 33, "": 16}),
+        (from_timm, "efficientnet_b0", {"silu": 33, "": 16}),
+        (from_ultralytics, "yolo11n", {"silu": 77, "": 4}),
+        (from_transformers, "rt_detr", {"relu": 35, "add, relu": 16, "silu": 12, "add, silu": 12, "": 22}),
+    ],
+)
+def test_every_activation_after_a_batch_norm_is_fused(world, build, name, fusions):
+    model = scramble(build(name)).train()
+    for module in model.modules():
+        if type(module).__name__ in ("Dropout", "StochasticDepth"):  # each rank would draw its own
+            module.eval()
+    model, twin = with_twin(model, fuse=True)
+    x, mine = pictures(4), slice(2 * world.rank, 2 * world.rank + 2)
+    with layer_calls() as calls:
+        actual = [y for y in tensors_in(model(x[mine])) if y.requires_grad]
+    expected = [y for y in tensors_in(twin(x)) if y.requires_grad]
+
+    assert collections.Counter(calls) == fusions
+    assert sum(map(bool, calls)) == activations_after_batch_norms(expected)
+    told = [row.detail if row.status == "fused" else "" for row in syncnorm.describe(model)]
+    assert collections.Counter(told) == fusions
+
+    torch.testing.assert_close(actual, [y[mine] for y in expected], rtol=1e-7, atol=1e-7)
+    torch.testing.assert_close(*(dict(each.named_buffers()) for each in (model, twin)), rtol=1e-7, atol=1e-7)
+    gradients = []
+    for each, outputs in (model, actual), (twin, expected):
+        sum(y.sin().sum() for y in outputs).backward()
+        gradients.append(torch.cat([p.grad.flatten() for p in each.parameters() if p.grad is not None]))
+    dist.all_reduce(gradients[0])
+    assert torch.dist(*gradients, torch.inf) <= 1e-7 * gradients[1].abs().max()
+    assert list(map(type, syncnorm.revert(model).modules())) == list(map(type, twin.modules()))
+
+
+def test_ultralytics_folds_and_pickles_a_fused_model():
+    model, twin = with_twin(scramble(from_ultralytics("yolo11n")).eval(), fuse=True)
+    model = pickle.loads(pickle.dumps(model.fuse(verbose=False)))
+    with layer_calls() as calls:
+        torch.testing.assert_close(model(x := pictures(1))[0], twin(x)[0])
+    assert calls == []
+    assert b"syncnorm" not in pickle.dumps(syncnorm.revert(model))
+
+
+def test_torchvisions_frozen_layer_and_checkpointed_densenet(world):
+    from torchvision.models import DenseNet
     from torchvision.ops import FrozenBatchNorm2d
 
-    class Narrow(resnet.Bottleneck):
-        expansion = 1
-
-    model = resnet.ResNet(Narrow, [2, 1, 1, 1], num_classes=5, width_per_group=4)
-    assert_round_trip(world, model, {"relu": 11, "add, relu": 5, "": 3})
-    assert_round_trip(world, DenseNet(4, (2, 2), 8, num_classes=5), {"relu": 11})
     assert syncnorm.describe(syncnorm.convert(FrozenBatchNorm2d(3)))[0].detail == "has fixed statistics"
+    model, twin = (DenseNet(4, (2, 2), 8, num_classes=5, memory_efficient=each) for each in (True, False))
+    model.double().load_state_dict(scramble(twin).state_dict())
+    with layer_calls() as calls:
+        assert_in_step(world, syncnorm.convert(model, fuse=True), twin, draw=pictures, steps=1)
+    assert calls == ["relu"] * (11 + 4)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +243,7 @@ def test_timms_layer_keeps_its_activation(world, activation, through_timms_conve
     before = type(layer)
     with layer_calls() as calls:
         assert_in_step(world, syncnorm.convert(layer, fuse=fuse), twin, steps=1)
-    assert calls == [activation if fuse and activation in ("relu", "leaky_relu") else ""]
+    assert calls == [activation if fuse and activation in ("relu", "leaky_relu", "silu") else ""]
     assert_in_step(world, pickle.loads(pickle.dumps(layer)), twin, steps=1)
     assert type(syncnorm.revert(layer)) is before
 

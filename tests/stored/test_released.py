@@ -45,6 +45,9 @@ def test_a_pickled_model(name, again):
 def test_settings_and_fusion_are_kept():
     assert {layer.process_group for layer in load("converted") if hasattr(layer, "eps")} == {2}
     assert [row.status for row in syncnorm.describe(load("fused"))][:2] == ["fused", "fused"]
+    assert not [
+        value for module in load("fused").modules() for value in vars(module).values() if callable(value)
+    ]
     layer = load("built")[1]
     assert (layer.activation, layer.negative_slope, layer.process_group) == ("leaky_relu", 0.2, "node")
     assert b"syncnorm" not in saved(syncnorm.revert(load("fused"))).read()
@@ -76,7 +79,7 @@ def test_a_process_that_has_not_imported_syncnorm():
     assert "SyncLazyBatchNorm2d" in run([sys.executable, "-c", program]).stdout
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "fused"])
+@pytest.mark.parametrize("name", MODELS)
 def test_new_pickles_hold_public_names_only(name):
     names = torch.serialization.get_unsafe_globals_in_checkpoint(saved(load(name)))
     assert {name.rpartition(".")[0] for name in names if "syncnorm" in name} == {"syncnorm"}
