@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -101,14 +102,28 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
-def keep_operator_order() -> None:
-    """Stops Inductor from ordering operators by their tensors' sizes, which may differ between ranks.
+def add_inductor_pass(graph_pass: Callable[[torch.fx.Graph], None], identity: str) -> None:
+    """Runs a pass over each graph that Inductor compiles from now on, after any of the user's own."""
+    from torch._inductor import config
+    from torch._inductor.custom_graph_pass import CustomGraphPass
 
-    A fake kernel calls this, since it runs on whichever thread is about to schedule the graph.
-    """
-    config: Any = sys.modules.get("torch._inductor.config")
-    if config is not None:
-        config.reorder_for_peak_memory = False
+    present: Any = config.post_grad_custom_post_pass
+    if getattr(present, "identity", None) == identity:
+        return
+    earlier = list(present) if isinstance(present, list | tuple) else [present] * (present is not None)
+
+    class Chained(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            for each in (*earlier, graph_pass):
+                each(graph)
+
+        def uuid(self) -> Any:
+            """What Inductor caches graphs under. None turns that off, as a pass without one does."""
+            parts = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in earlier]
+            return (*parts, identity) if all(parts) else None
+
+    config.post_grad_custom_post_pass = chained = Chained()
+    vars(chained)["identity"] = identity
 
 
 # Fusion

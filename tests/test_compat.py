@@ -112,12 +112,15 @@ def test_exporting_is_told_from_compiling(strict):
     assert torch.compile(Model(), backend="eager", fullgraph=True)(x) == 0
 
 
-def test_inductor_still_has_the_passes_that_reorder():
+def test_inductor_runs_our_pass_once_and_after_the_users():
     from torch._inductor import config
 
-    with config.patch(reorder_for_peak_memory=True):
-        _compat.keep_operator_order()
-        assert not config.reorder_for_peak_memory
+    ran = []
+    with config.patch(post_grad_custom_post_pass=lambda graph: ran.append("theirs")):
+        for _ in range(2):
+            _compat.add_inductor_pass(lambda graph: ran.append("ours"), "ours")
+        torch.compile(lambda x: x @ x)(torch.ones(2, 2))
+    assert ran == ["theirs", "ours"]
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])

@@ -33,3 +33,14 @@ def test_a_second_derivative_of_compiled_batch_norm_is_refused_and_not_dropped()
     (dx,) = torch.autograd.grad((y**3 + x**3).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="has no derivative"):
         dx.square().sum().backward()
+
+
+def test_inductor_keeps_the_layers_in_program_order():
+    """For CUDA graphs it would start with the layer whose input is ready, which may differ between ranks."""
+    layers = syncnorm.convert(torch.nn.ModuleDict({name: torch.nn.BatchNorm1d(4) for name in "ab"}))
+    run = torch.compile(
+        lambda x: (layers.a(x @ x.T @ x), layers.b(x)), fullgraph=True, mode="reduce-overhead"
+    )
+    with syncnorm.profile() as report:
+        run(torch.randn(8, 4))
+    assert [row.name for row in report.rows if row.calls] == ["a", "b"]

@@ -6,6 +6,8 @@ that mutates its arguments, nor one whose arguments a later call has changed.
 torch's compile caches know an operator by its name, so one whose results or gradient change needs a new name.
 """
 
+import operator
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import torch
@@ -30,6 +32,25 @@ def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> T
     y, updating, saved, *_ = forward(*tensors[:5], None if member is None else member.key, *settings[2:5])
     update_running(tensors[5:], moments_of(saved, settings.eps), updating, settings)
     return y
+
+
+def _keep_program_order() -> None:
+    """Inductor orders operators by their tensors' sizes, which may differ between ranks.
+
+    The fake kernels call this, since they run on whichever thread is about to compile the graph.
+    """
+    _compat.add_inductor_pass(_chain_exchanges, "syncnorm: exchanges in program order")
+
+
+def _chain_exchanges(graph: torch.fx.Graph) -> None:
+    """Passes each operator the last and smallest result of the one before, so that none can overtake."""
+    ours = torch.ops.syncnorm.sync_batch_norm.default, torch.ops.syncnorm.sync_batch_norm_backward.default
+    for before, node in pairwise([node for node in graph.nodes if node.target in ours]):
+        last = len(before.meta["val"]) - 1
+        with graph.inserting_after(before):
+            result = graph.call_function(operator.getitem, (before, last))
+        result.meta["val"] = before.meta["val"][last]
+        node.update_kwarg("after", result)
 
 
 def _member(key: Tensor | None) -> Member | None:
@@ -64,6 +85,7 @@ def forward(
     eps: float,
     activation: str | None,
     slope: float,
+    after: Tensor | None = None,
 ) -> list[Tensor]:
     """y, whether to update buffers, the saved state, the key that backward exchanges under, and any gates."""
     member = _member(key)
@@ -83,9 +105,8 @@ def forward(
 
 @forward.register_fake
 def _fake_forward(x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> list[Tensor]:
-    _compat.keep_operator_order()
-    *_, activation, _ = rest
-    gated = residual is not None and activation in GATED
+    _keep_program_order()
+    gated = residual is not None and rest[3] in GATED
     return [
         torch.empty_like(x),
         x.new_empty((), dtype=torch.bool),
@@ -96,7 +117,7 @@ def _fake_forward(x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) 
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, weight, bias, residual, mask, _, eps, activation, slope = inputs
+    x, weight, bias, residual, mask, _, eps, activation, slope, _ = inputs
     _, _, saved, member_key, *gates = output
     reread = residual if activation in CURVED else None
     ctx.save_for_backward(x, weight, bias, mask, saved, member_key, gates[0] if gates else None, reread)
@@ -111,7 +132,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ..
     wanted = [*needed[:3], needed[3] and ctx.gated]
     results = iter(_backward(dy, wanted, *ctx.options, *ctx.saved_tensors))
     dx, dweight, dbias, dresidual = (next(results) if want else None for want in wanted)
-    return dx, dweight, dbias, dy if needed[3] and not ctx.gated else dresidual, *[None] * 5
+    return dx, dweight, dbias, dy if needed[3] and not ctx.gated else dresidual, *[None] * 6
 
 
 @custom_op("syncnorm::sync_batch_norm_backward", mutates_args=(), tags=_ON_HOST)
@@ -129,7 +150,8 @@ def _backward(
     saved: Tensor,
     member_key: Tensor,
     gates: Tensor | None,
-    reread: Tensor | None = None,
+    reread: Tensor | None,
+    after: Tensor | None = None,
 ) -> list[Tensor]:
     """The `wanted` ones of the gradients of x, weight, bias and residual."""
     member = _member(member_key)
@@ -148,7 +170,7 @@ def _backward(
 
 @_backward.register_fake
 def _fake_backward(dy: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    _compat.keep_operator_order()
+    _keep_program_order()
     x, weight, bias = arguments[4:7]
     return [
         torch.empty_like(x) if like is x else like.new_empty(like.shape)
