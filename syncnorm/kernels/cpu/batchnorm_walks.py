@@ -189,9 +189,12 @@ def _reduce_planes(step: Any, state: Any, call: Any, table: Table, sums: Pointer
         a = b = c = d = vector(0.0, real)
         for _ in range(min(images, outer - row)):
             at, end = plane, plane + length
-            while at + LANES <= end:
+            while at + 2 * LANES <= end:
                 a, b = step(state, at, ALL, coefficients, a, b)
-                a, b, c, d = c, d, a, b
+                c, d = step(state, at + LANES, ALL, coefficients, c, d)
+                at += 2 * LANES
+            if at + LANES <= end:
+                a, b = step(state, at, ALL, coefficients, a, b)
                 at += LANES
             if at < end:
                 c, d = step(state, at, tail, coefficients, c, d)
