@@ -140,10 +140,9 @@ def _layers(scope: Scope) -> Iterator[Case]:
 
 
 def _activations(scope: Scope) -> Iterator[Case]:
-    batches = (2, 8) if scope.full else (2,)
     for network, shapes in CURVE_INPUTS.items():
-        for shape, batch, (dtype, layout), feature in product(shapes, batches, scope.variants, CURVES):
-            yield Case(feature, (batch, *shape), dtype, layout, network=network)
+        for shape, (dtype, layout), feature in product(shapes, scope.variants, CURVES):
+            yield Case(feature, (2, *shape), dtype, layout, network=network)
 
 
 def _sizes(scope: Scope) -> Iterator[Case]:
