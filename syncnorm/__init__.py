@@ -39,6 +39,7 @@ _HOMES = {
     "revert": "conversion.convert",
     "unpickle_fused": "conversion.fusion.classes",
     "unpickle_layer": "conversion.counterparts",
+    "unpickle_member": "batchnorm.member",
 }
 
 __all__ = [

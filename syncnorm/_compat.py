@@ -56,6 +56,9 @@ BatchNormBase = batchnorm._BatchNorm
 InstanceNormBase = instancenorm._InstanceNorm
 # The attributes that hold a module's own tensors by name. Reading five through `__getattr__` takes 3 µs.
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
+# The names under which wrappers hold the user's module.
+COMPILED_CHILD = "_orig_mod"
+WRAPPED_CHILDREN = "module", COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 convolve = torch.nn.Conv2d._conv_forward
 # Gives a module the class that `register_parametrization` would.
 parametrize_class = torch.nn.utils.parametrize._inject_new_class

@@ -36,9 +36,9 @@ class _LostGroup:
     pass
 
 
-def _site(process_group: Any, origin: str, path: str | None) -> dict[str, Any]:
+def _site(process_group: Any, origin: str, path: str | None) -> Any:
     lost = isinstance(process_group, _LostGroup)
-    return {"process_group": LOST_GROUP if lost else process_group, "path": path or ""}
+    return resolve_name("syncnorm:unpickle_member")(LOST_GROUP if lost else process_group, path or "")
 
 
 def _fused_forward(module: Any) -> MethodType:
@@ -59,7 +59,11 @@ def _replica(module: Any) -> Any:
     return type(module)._replicate_for_data_parallel(module)
 
 
-def take_layer_state(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Removes syncnorm's part from an old layer's attributes, and returns it in today's form."""
+def upgrade_layer(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A pickled layer's attributes, in today's form."""
+    if "_site" not in attributes:
+        return attributes
+    attributes = dict(attributes)
     extras = "activation", "negative_slope", "use_global_stats", "unbiased_running_var"
-    return attributes.pop("_site") | {name: attributes.pop(name) for name in extras}
+    ours = {"_member": attributes.pop("_site"), "_extras": tuple(map(attributes.pop, extras))}
+    return attributes | ours

@@ -29,6 +29,16 @@ def test_a_modules_own_tensors():
     assert getattr(layer, _compat.BUFFERS)["running_var"] is layer.running_var
 
 
+def test_the_names_of_wrapped_modules():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+
+    wrappers = nn.DataParallel, torch.compile, checkpoint_wrapper
+    names = [name for wrap in wrappers for name, _ in wrap(nn.Linear(1, 1)).named_children()]
+    assert {*names, FSDP_WRAPPED_MODULE} == set(_compat.WRAPPED_CHILDREN)
+    assert names[1] == _compat.COMPILED_CHILD
+
+
 def test_convolving_with_other_weights():
     layer, x = nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect", bias=False), torch.randn(1, 2, 4, 4)
     assert torch.equal(_compat.convolve(layer, x, -layer.weight, None), -layer(x))

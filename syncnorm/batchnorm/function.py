@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from syncnorm import _compat, tracing
-from syncnorm._compat import backward_id, has_storage, profiler_enabled
+from syncnorm._compat import backward_id, backward_keeps_graph, has_storage, profiler_enabled
 from syncnorm.batchnorm import higher_order, memory, profiling
 from syncnorm.batchnorm.checks import Options, Settings, Tensors
 from syncnorm.batchnorm.member import Member
@@ -38,6 +38,8 @@ class _BatchNorm(torch.autograd.Function):
             return tracing.uncompiled(_BatchNorm.backward)(ctx, dy)
         x, _, _, residual, mask, gates = tensors = ctx.saved_tensors
         plan, exchanges, saved = ctx.state
+        if not backward_keeps_graph():
+            ctx.state = None  # a loss that is added up keeps its nodes
         wanted = ctx.needs_input_grad
         if is_grad_enabled() or not has_storage(dy):
             return *higher_order.backward(plan, exchanges, dy, tensors, saved, wanted), None

@@ -12,7 +12,6 @@ from syncnorm import _compat, comm
 from syncnorm.batchnorm.scope import Span
 from syncnorm.migration import LOST_GROUP
 
-_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _DEEPEST = 12  # parts of a path that ranks compare
 _MOST_EXCHANGES = 256
 
@@ -67,10 +66,16 @@ class Member:
         return f"layer {self.path!r}" if self.path else self._kind
 
     def note_path(self, prefix: str) -> None:
-        """Takes the layer's path in a model, if that says more of the path that it already has."""
-        path = ".".join([part for part in prefix.split(".") if part not in _WRAPPERS])
-        if not self.met and (not self.path or path.endswith(f".{self.path}")):
-            self.path = path
+        """Keeps the first path that it hears of, since one rank alone may wrap the model later."""
+        if not self.path and not self.met:
+            self.path = ".".join([part for part in prefix.split(".") if part not in _compat.WRAPPED_CHILDREN])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Member":
+        return Member(self.process_group, self.path)  # which shares the communicator
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        portable = isinstance(self.process_group, str | int | None)
+        return unpickle_member, (self.process_group if portable else LOST_GROUP, self.path)
 
     def meet(self, group: comm.Group, device: torch.device) -> Exchanges:
         """The layer's first exchange in a group, which compares the ranks' paths.
@@ -91,6 +96,13 @@ class Member:
         self.met[group] = Exchanges(group, self._kind if agreed else label, label)
         return self.met[group]
 
+
+def unpickle_member(process_group: str | int | None, path: str) -> Member:
+    """Only pickles call this."""
+    return Member(process_group, path)
+
+
+unpickle_member.__module__ = "syncnorm"
 
 _functional_members: dict[Any, Member] = {}
 

@@ -102,6 +102,8 @@ def low_memory() -> Iterator[None]:
     It takes one more pass over the layer's input and no exchange, and gradients keep every bit. An output
     that has a residual added, or that is changed in place, is kept as usual. So is everything in compiled
     code, and where other saved-tensor hooks are active.
+
+    Writes that autograd cannot see, through `.data` or NumPy, are missing from a recomputed output.
     """
     if torch.compiler.is_compiling() or _compat.innermost_saved_tensor_hooks() is not None:
         yield

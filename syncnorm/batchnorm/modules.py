@@ -1,6 +1,5 @@
 """The synchronized layers."""
 
-import copy
 from abc import ABCMeta
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn, Self
@@ -14,7 +13,7 @@ from syncnorm.batchnorm.activations import checked_activation
 from syncnorm.batchnorm.folding import add_fuser_methods
 from syncnorm.batchnorm.function import batch_norm
 from syncnorm.batchnorm.member import Member
-from syncnorm.migration import LOST_GROUP, take_layer_state
+from syncnorm.migration import upgrade_layer
 
 
 class Extras(NamedTuple):
@@ -41,8 +40,8 @@ class Synchronized(NormBase, metaclass=ABCMeta):
     So it adds no public attribute but `process_group`, which could hide one of theirs.
     """
 
-    def _synchronize(self, process_group: Any, extras: Extras, path: str = "") -> None:
-        self._member = Member(process_group, path)
+    def _synchronize(self, process_group: Any, extras: Extras) -> None:
+        self._member = Member(process_group)
         self._set_extras(extras)
 
     def _set_extras(self, extras: Extras) -> None:
@@ -51,7 +50,9 @@ class Synchronized(NormBase, metaclass=ABCMeta):
             raise ValueError(
                 "use_global_stats=True needs running statistics, but track_running_stats is False"
             )
-        self._extras, self._activation = extras, activation
+        self._extras, self._own_activation = tuple(extras), activation  # plain data, for pickles
+        if type(self).forward is Synchronized.forward:
+            self.__module__ = BatchNormBase.__module__  # by which torch.fx tells a leaf
 
     @property
     def process_group(self) -> Any:
@@ -64,14 +65,12 @@ class Synchronized(NormBase, metaclass=ABCMeta):
     def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """`residual` has the input's shape. `mask` lacks its channel axis, and is False at padding."""
         if not isinstance(input, Proxy):
-            return self._normalize(input, residual, mask, *self._activation)
-        # Under torch.fx, be a leaf as torch's layer is, unless a subclass's forward is being traced through.
+            return self._normalize(input, residual, mask, *self._own_activation)
+        # torch.fx is tracing through a subclass's forward.
         tracer: Any = input.tracer
-        if type(self).forward is not Synchronized.forward:
-            arguments = self, input, residual, mask, *self._activation
-            return tracer.create_proxy("call_method", "_normalize", arguments, {})
-        given = {name: value for name, value in (("residual", residual), ("mask", mask)) if value is not None}
-        return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), given)
+        return tracer.create_proxy(
+            "call_method", "_normalize", (self, input, residual, mask, *self._own_activation), {}
+        )
 
     def _normalize(
         self,
@@ -104,7 +103,7 @@ class Synchronized(NormBase, metaclass=ABCMeta):
         return batch_norm((input, weight, bias, residual, mask, mean, var, batches), options, member)
 
     def extra_repr(self) -> str:
-        shown = self._extras.in_effect()
+        shown = Extras(*self._extras).in_effect()
         if self.process_group is not None:
             shown["process_group"] = self.process_group
         return ", ".join([super().extra_repr(), *(f"{name}={value!r}" for name, value in shown.items())])
@@ -118,54 +117,22 @@ class Synchronized(NormBase, metaclass=ABCMeta):
         return super().named_modules(memo, prefix, remove_duplicate)
 
     def _replicate_for_data_parallel(self) -> Self:
-        if self.training and not self._extras.use_global_stats:
+        if self.training and not Extras(*self._extras).use_global_stats:
             raise RuntimeError("nn.DataParallel cannot synchronize batch norm. Use DistributedDataParallel.")
         return super()._replicate_for_data_parallel()
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError("TorchScript cannot compile a synchronized layer: call syncnorm.revert(model) first.")
 
-    def __getstate__(self) -> dict[str, Any]:
-        group = self.process_group
-        return self._state(group if isinstance(group, str | int | None) else LOST_GROUP)
-
-    def _state(self, process_group: Any) -> dict[str, Any]:
-        """The layer's attributes, with ours as plain data."""
-        state = nn.Module.__getstate__(self)
-        del state["_activation"], state["_extras"], state["_member"]
-        state["_syncnorm"] = {
-            "process_group": process_group,
-            "path": self._member.path,
-            **self._extras._asdict(),
-        }
-        return state
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        ours = state.pop("_syncnorm", None) or take_layer_state(state)
-        super().__setstate__(state)
-        self._synchronize(
-            ours["process_group"], Extras(*(ours[name] for name in Extras._fields)), ours["path"]
-        )
-
-    # Copies share the communicator, which a pickle cannot hold.
-
-    def __copy__(self) -> Self:
-        replica = object.__new__(type(self))
-        replica.__setstate__(self._state(self.process_group))
-        return replica
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        replica = memo[id(self)] = object.__new__(type(self))
-        memo[id(self.process_group)] = self.process_group
-        replica.__setstate__(copy.deepcopy(self._state(self.process_group), memo))
-        return replica
+        super().__setstate__(upgrade_layer(state))
+        self._set_extras(Extras(*self._extras))
 
 
 def _extra(name: str) -> Any:
     return property(
-        lambda layer: getattr(layer._extras, name),
-        lambda layer, value: layer._set_extras(layer._extras._replace(**{name: value})),
+        lambda layer: getattr(Extras(*layer._extras), name),
+        lambda layer, value: layer._set_extras(Extras(*layer._extras)._replace(**{name: value})),
     )
 
 
@@ -202,6 +169,13 @@ class _Configurable(Synchronized):
         self._synchronize(
             process_group, Extras(activation, negative_slope, use_global_stats, unbiased_running_var)
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `Module` would take an activation module for a child, and pass over the property's check.
+        if name in Extras._fields:
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from syncnorm.batchnorm.member import functional_member
-from syncnorm.batchnorm.modules import Synchronized
+from syncnorm.batchnorm.modules import Extras, Synchronized
 from syncnorm.batchnorm.moments import moments_of
 from syncnorm.batchnorm.plan import group_of
 
@@ -36,7 +36,7 @@ class _Pool:
         layer = self.layer
         if self.count < 2:
             return []
-        variance = self.squares / (self.count - int(layer._extras.unbiased_running_var))
+        variance = self.squares / (self.count - int(Extras(*layer._extras).unbiased_running_var))
         pairs: list[tuple[Any, Tensor]] = [(layer.running_mean, self.mean), (layer.running_var, variance)]
         if not all(value.to(buffer.dtype).isfinite().all() for buffer, value in pairs):
             raise ValueError(
@@ -59,7 +59,7 @@ def recompute_stats(model: nn.Module, batches: Iterable[Any]) -> None:
     layers = [module for module in model.modules() if isinstance(module, Synchronized)]
     if not layers:
         raise ValueError("the model has no syncnorm layers: call syncnorm.convert(model) first")
-    layers = [layer for layer in layers if not layer._extras.use_global_stats]
+    layers = [layer for layer in layers if not Extras(*layer._extras).use_global_stats]
     pools = [_Pool(layer, layer.running_mean) for layer in layers if layer.running_mean is not None]
     if not pools:
         return

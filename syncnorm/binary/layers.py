@@ -70,7 +70,7 @@ class BinaryLayer(nn.Module):
         """The weights that one forward uses, already in autocast's dtype so that no cast follows."""
         weight = self.weight
         if not is_intercepted(()) and is_plain(weight):
-            draw = state.next_draw(self._draws, len(weight), self.training)
+            draw = state.next_draw(self._draws, weight, self.training)
             if draw.kept == len(weight):
                 return weight
             return quantize(
@@ -103,6 +103,7 @@ class BinaryLayer(nn.Module):
         # A copy counts its own draws, even where torch.multiprocessing sent it in shared memory.
         super().__setstate__(attributes)
         self._reset_draws(*self._draws.tolist()[: state.SAVED])
+        self._follows_rank_0 = False  # an average of the weights also has its buffers overwritten
 
 
 class BinaryConv2d(BinaryLayer, nn.Conv2d):

@@ -30,7 +30,7 @@ def _number_call() -> int:
 # It hides its write to `state`, because checkpointing refuses a declared one.
 @torch.library.custom_op("syncnorm::binary_weight", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _operator(weight: Tensor, state: Tensor, training: bool, call: int, dtype: torch.dtype | None) -> Tensor:
-    return quantize(weight, next_draw(state, len(weight), training), dtype or weight.dtype)
+    return quantize(weight, next_draw(state, weight, training), dtype or weight.dtype)
 
 
 _operator.register_fake(lambda weight, _, __, ___, dtype: torch.empty_like(by_filter(weight), dtype=dtype))

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from syncnorm._compat import COMPILED_CHILD
 from syncnorm.binary import state
 from syncnorm.binary.layers import BinaryLayer, binary_layers
 from syncnorm.binary.quantize import is_plain, quantize
@@ -68,7 +69,8 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DDP and `torch.compile`, whose prefixes would tie a file to the wrapper."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return _unwrapped(model.module)
-    return _unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+    inner = dict(model.named_children()).get(COMPILED_CHILD)
+    return model if inner is None else _unwrapped(inner)
 
 
 def _entries(model: nn.Module) -> tuple[dict[str, Tensor], set[str]]:

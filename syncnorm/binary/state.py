@@ -21,10 +21,10 @@ WHOLE = 10**18  # a ratio of 1
 _SLACK = WHOLE // 10**15
 
 # The first three are saved. The others describe the latest training forward, for checkpointing to repeat it.
-RATIO, SEED, STEP, DRAWN_RATIO, AWAITED = range(5)
+RATIO, SEED, STEP, DRAWN_RATIO, WEIGHT_VERSION, AWAITED = range(6)
 SAVED = 3
 # AWAITED: of the checkpointed forwards still to be recomputed, none, all alike, or with rival draws.
-_NONE, _ALIKE, _RIVALS = range(3)
+_NONE, _ALIKE, _RIVALS, _REFUSED = range(4)
 
 
 class Draw(NamedTuple):
@@ -44,7 +44,7 @@ def encode_ratio(ratio: float) -> int:
 
 def create(ratio: int, seed: int, step: int = 0) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor([ratio, seed, step, ratio, _NONE], device="cpu")
+        return torch.tensor([ratio, seed, step, ratio, 0, _NONE], device="cpu")
 
 
 def save(state: Tensor) -> Tensor:
@@ -74,24 +74,29 @@ def count_kept(ratio: int, filters: int) -> int:
     return (WHOLE - ratio + _SLACK) * filters // WHOLE
 
 
-def next_draw(state: Tensor, filters: int, training: bool) -> Draw:
+def next_draw(state: Tensor, weight: Tensor, training: bool) -> Draw:
     """What this forward draws. Only a training forward that is no recomputation moves the sequence on.
 
     Dropout repeats its draws through torch's generator, which checkpointing rewinds. Ours cannot use it,
     since ranks seed it differently, and torch does not say which forward a recomputation repeats.
     """
-    ratio, seed, step, drawn_ratio, awaited = state.tolist()
+    ratio, seed, step, drawn_ratio, drawn_version, awaited = state.tolist()
+    filters = len(weight)
     kept = count_kept(ratio, filters)
     if not training:
         return Draw(kept, seed, -1)
     values = state.numpy()
     if not tracing.in_backward():
         checkpointed = tracing.checkpoint_context() != tracing.NO_CHECKPOINT
+        version = 0 if weight.is_inference() else _compat.version(weight)
+        if version != drawn_version or awaited == _REFUSED:  # earlier forwards have had their step, or failed
+            awaited = _NONE
         if awaited and (0 < kept < filters or ratio != drawn_ratio):
             awaited = _RIVALS
-        values[STEP:] = step + 1, ratio, awaited or (_ALIKE if checkpointed else _NONE)
+        values[STEP:] = step + 1, ratio, version, awaited or (_ALIKE if checkpointed else _NONE)
         return Draw(kept, seed, step)
-    if awaited == _RIVALS:
+    if awaited >= _RIVALS:
+        values[AWAITED] = _REFUSED
         raise RuntimeError(
             "Activation checkpointing is recomputing a binary layer, and cannot tell which of its several "
             "forwards this repeats. Run one training forward for each backward, or keep the layer out of "

@@ -19,8 +19,9 @@ from syncnorm.conversion.counterparts import Unconvertible, derived_class, origi
 Model = TypeVar("Model", bound=nn.Module)
 
 # What `Synchronized` adds to a layer.
-_STATE = ("_member", "_extras", "_activation")
-_METHODS = ("_synchronize", "_set_extras", "_normalize", "_state", "process_group")
+_ATTRIBUTES = ("_member", "_extras", "_own_activation")
+_STATE = (*_ATTRIBUTES, "__module__")
+_METHODS = ("_synchronize", "_set_extras", "_normalize", "process_group")
 
 FOREIGN = "keeps running statistics in code of its own, so they stay local"
 
@@ -64,7 +65,7 @@ def revert(model: Model) -> Model:
     for layer, cls in classes.items():
         group = layer.process_group
         for name in _STATE:
-            delattr(layer, name)
+            vars(layer).pop(name, None)
         layer.__class__ = cls
         if isinstance(layer, nn.SyncBatchNorm):
             layer.process_group = group
@@ -118,7 +119,7 @@ def _class_for(module: nn.Module, process_group: Any) -> type | None:
     hides = any(hasattr(module, name) for name in Extras._fields)
     cls = derived_class(original) if hides else synchronized_class(original)
     is_torch_synchronized = isinstance(module, nn.SyncBatchNorm)
-    for name in (*_STATE, *_METHODS):
+    for name in (*_ATTRIBUTES, *_METHODS):
         if hasattr(module, name) and not (is_torch_synchronized and name == "process_group"):
             raise Unconvertible(f"has an attribute {name!r}, which the synchronized layer would overwrite")
     if is_torch_synchronized and process_group is None:
@@ -129,7 +130,7 @@ def _class_for(module: nn.Module, process_group: Any) -> type | None:
 def _class_before(module: nn.Module) -> type | None:
     if not isinstance(module, Synchronized):
         return None
-    if options := module._extras.in_effect():
+    if options := Extras(*module._extras).in_effect():
         settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
         raise Unconvertible(f"has {settings}, which torch's layer would lose")
     return original_class(fusion.unfused_class(type(module)))

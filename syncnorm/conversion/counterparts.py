@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import sys
 import textwrap
 from typing import Any
 
@@ -91,7 +92,9 @@ def derived_class(cls: type) -> type:
     acts = (_DropAndAct,) if _is_timm(base) else ()
     if issubclass(cls, nn.SyncBatchNorm) and (copied := _copyable_members(added)) is not None:
         # On a CPU, DDP refuses subclasses of nn.SyncBatchNorm.
-        members, bases = copied, (*acts, _AnyRank)
+        # timm's tools keep the activation of its two classes alone.
+        sibling = (sys.modules[base.__module__].BatchNormAct2d,) if acts else ()
+        members, bases = copied, (*acts, _AnyRank, *sibling)
     elif cls is base:
         bases = *acts, _Derived, cls
     else:

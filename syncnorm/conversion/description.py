@@ -43,8 +43,8 @@ def describe(model: nn.Module) -> Description:
         status: Status
         if module in fused:
             status, detail = "fused", "; ".join(dict.fromkeys(fused[module]))
-        elif isinstance(module, SyncBatchNorm) and module._activation[0] is not None:
-            status, detail = "fused", f"{module._activation[0]}, given by hand"
+        elif isinstance(module, SyncBatchNorm) and module._own_activation[0] is not None:
+            status, detail = "fused", f"{module._own_activation[0]}, given by hand"
         elif isinstance(module, SyncBatchNorm):
             status, detail = "synchronized", reasons.get(module, "no activation directly follows")
         elif isinstance(module, BatchNormBase):

@@ -123,8 +123,9 @@ def test_a_graph_that_read_a_buffer_notices_its_update():
 
 def test_a_bad_setting_is_refused_when_it_is_assigned():
     layer = syncnorm.SyncBatchNorm2d(4, activation="relu")
-    with pytest.raises(ValueError, match="not 'tanh'"):
-        layer.activation = "tanh"
+    for value in "tanh", nn.Tanh():
+        with pytest.raises(ValueError, match=r"not '?[tT]anh"):
+            layer.activation = value
     assert layer.activation == "relu"
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -274,3 +275,11 @@ def test_a_compiled_function_runs_the_backward_of_an_eager_forward():
     (expected,) = torch.autograd.grad(y, x, dy, retain_graph=True)
     torch.compile(lambda dy: y.backward(dy * 1), backend="eager")(dy)
     assert torch.equal(x.grad, expected)
+
+
+def test_a_loss_that_is_kept_holds_no_statistics_after_backward():
+    y = make_layer(4)(torch.randn(3, 4))
+    statistics = weakref.ref(y.grad_fn.state[-1])
+    y.sum().backward(retain_graph=True)
+    y.sum().backward()
+    assert statistics() is None

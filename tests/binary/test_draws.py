@@ -173,3 +173,12 @@ def test_averaged_checkpoints_name_the_entry_to_leave_out(average, count):
     averaged = {key: average([value] * count) for key, value in model.state_dict().items()}
     with pytest.raises(ValueError, match=r"'0\._extra_state' .* averaged, copy that entry"):
         model.load_state_dict(averaged)
+
+
+def test_an_average_of_the_weights_keeps_its_own_ratio():
+    model = BinaryLinear(4, 4, ratio=0.5)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    average.module.ratio = 1
+    for _ in range(3):
+        average.update_parameters(model)
+    assert average.module.ratio == 1

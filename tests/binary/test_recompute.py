@@ -178,3 +178,24 @@ def test_compiled_autocast_and_evaluation(compiler):
             y = module(x)
         results.append([y, *torch.autograd.grad(y.sum(), layer.weight)])
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reentrant", MODES)
+def test_a_forward_that_had_no_backward_is_forgotten_at_the_next_step_or_refusal(reentrant):
+    model, x = make_model(), torch.ones(2, 16, dtype=torch.float64, requires_grad=True)
+
+    def loss_after_a_step():
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.mul_(0.9)
+        return region(reentrant)(model, x).sum()
+
+    loss_after_a_step()
+    loss_after_a_step().backward(retain_graph=True)
+    loss_after_a_step()
+    with pytest.raises(RuntimeError, match="several forwards"):
+        region(reentrant)(model[2:], x).sum().backward()
+    twin = copy.deepcopy(model[2:])
+    x.grad = None
+    region(reentrant)(model[2:], x).sum().backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(twin(x).sum(), x)[0])

@@ -170,6 +170,16 @@ class WithActivation(nn.BatchNorm2d):
         return self.activation(super().forward(x)) * self.negative_slope
 
 
+class PicklesItself(nn.BatchNorm2d):
+    _activation = _state = "its own"
+
+    def __getstate__(self):
+        return dict(vars(self))
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
 class SynchronizedAndSquashed(nn.SyncBatchNorm):
     def forward(self, x):
         return super().forward(x).tanh()
@@ -177,7 +187,8 @@ class SynchronizedAndSquashed(nn.SyncBatchNorm):
 
 @pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.parametrize(
-    "cls", [ZeroInitialized, Squashed, Shifted, AnyRank, WithActivation, SynchronizedAndSquashed]
+    "cls",
+    [ZeroInitialized, Squashed, Shifted, AnyRank, WithActivation, PicklesItself, SynchronizedAndSquashed],
 )
 def test_a_subclass_keeps_its_behaviour(cls, fuse):
     model, twin = with_twin(scramble(nn.Sequential(cls(3), nn.ReLU())), fuse=fuse)

@@ -92,13 +92,11 @@ def test_fsdp(world):
     assert_trains_like_one_process(world, model, alone, model)
 
 
-@pytest.mark.parametrize("copied", [False, True])
-def test_ddp_gives_every_rank_the_state_that_rank_0_loaded(world, copied):
+def test_ddp_gives_every_rank_the_state_that_rank_0_loaded(world):
     trained, model = make_model(), make_model()
     trained[0].ratio = 0.875
     for _ in range(3):
         trained(torch.ones(1, 2, 4, 4, dtype=torch.float64))
-    model = copy.deepcopy(model) if copied else model
     if world.rank == 0:
         model.load_state_dict(trained.state_dict())
     parallel = nn.parallel.DistributedDataParallel(model)

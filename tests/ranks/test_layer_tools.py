@@ -61,6 +61,14 @@ def test_rank_0_alone_learns_more_or_less_of_a_path(world, walk, everyone_walks)
     assert_synchronized(world, model[1][0])
 
 
+def test_rank_0_alone_wraps_a_converted_model_for_a_moment(world):
+    model = syncnorm.convert(block())
+    if world.rank == 0:
+        list(nn.Sequential(model, nn.Softmax(1)).parameters())
+    list(nn.ModuleDict({"net": model}).parameters())
+    assert_synchronized(world, model[1][0])
+
+
 TRACERS = {
     "export": lambda layer, x: torch.export.export(layer, (x,)).module(),
     "strict export": lambda layer, x: torch.export.export(layer, (x,), strict=True).module(),

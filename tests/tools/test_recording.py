@@ -108,3 +108,19 @@ def test_quantization_aware_training_through_export():
 def test_torchscript_is_refused_with_the_way_out(make, advice):
     with pytest.raises(TypeError, match=f"TorchScript cannot compile .*{advice}"):
         torchscript.script(make())
+
+
+def test_fx_leaves_hooks_and_constant_inputs_to_the_running_graph():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.BatchNorm2d(3)
+            self.layer.register_forward_hook(lambda layer, inputs, y: y * float(y.max()))
+            self.register_buffer("constant", images())
+
+        def forward(self, x):
+            return self.layer(x) + self.layer(self.constant)
+
+    ours, theirs = map(fx.symbolic_trace, with_twin(scramble(Model())))
+    assert ours.code == theirs.code
+    assert_same(ours, theirs)

@@ -32,6 +32,14 @@ def test_timm_freezes_it(kind):
     assert assert_same(*(model.double() for model in models)) == []
 
 
+def test_timm_freezes_its_own_synchronized_layer_with_its_activation():
+    from timm.layers import SyncBatchNormAct
+
+    layer = SyncBatchNormAct(3)
+    layer.act, layer.drop = nn.Tanh(), nn.Identity()
+    assert_same(*map(timm_freeze, with_twin(stack(layer))))
+
+
 @KINDS
 def test_fvcore_finds_it_and_recomputes_its_statistics(kind):
     from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats

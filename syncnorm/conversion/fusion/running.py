@@ -90,7 +90,7 @@ class Runner:
             if (
                 type(x) is Tensor
                 and x.dtype is not torch.int8
-                and not (args or kwargs or module._activation[0])
+                and not (args or kwargs or module._own_activation[0])
             ):
                 self.waiting = Pending(module, x)
                 return self.waiting
