@@ -345,6 +345,18 @@ def test_a_forward_that_runs_as_written(build, reason):
     assert reason in syncnorm.describe(model)[0].detail
 
 
+class Activated(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.relu(super(Activated, self).forward(x))  # noqa: UP008
+
+
+@pytest.mark.parametrize(("build", "calls"), [(Inherits, [RELU, ADD]), (lambda: Activated(3), [RELU])])
+def test_super_under_compile(build, calls):
+    model, twin = with_twin(scramble(build()), fuse=True)
+    assert assert_same(model, twin) == calls
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x := images()), twin(x))
+
+
 def test_an_inherited_forward_and_every_kind_of_argument():
     model, twin = with_twin(scramble(Inherits()), fuse=True)
     assert assert_same(model, twin) == [RELU, ADD]

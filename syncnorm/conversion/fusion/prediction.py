@@ -44,7 +44,7 @@ class Prediction(Runner):
                     obstacles |= dict.fromkeys(module.modules(), f"{cls.__name__}.forward {obstacle}")
         for module, methods in self._methods.items():  # outermost first: it sees more of what follows a layer
             for function in methods.values():
-                self.settle(self.enter(None, function, module, _UNKNOWN, (), {}))
+                self.settle(self.enter(None, function, module, _UNKNOWN))
         self.reasons = obstacles | self.reasons
 
     def is_fused(self, module: nn.Module) -> bool:
@@ -59,9 +59,9 @@ class Prediction(Runner):
             self.reasons[callee] = "it has hooks, or is lazy or wrapped"
         return super().call(callee, value, *args, **kwargs)
 
-    def enter(self, callee: Any, function: Any, module: Any, value: Any, args: Any, kwargs: Any) -> Any:
+    def enter(self, callee: Any, function: Any, module: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._callers[module] = [*self._stack.values()]
-        return super().enter(callee, function, module, value, args, kwargs)
+        return super().enter(callee, function, module, value, *args, **kwargs)
 
     def add(self, left: Any, right: Any, in_place: bool) -> Any:
         if type(left) is Pending and type(right) is Pending and right.result is None:
@@ -101,7 +101,7 @@ class Prediction(Runner):
         parameters = inspect.signature(function).parameters.items()
         scope = {name: _UNKNOWN if each.default is each.empty else each.default for name, each in parameters}
         scope |= dict(zip(scope, (module, *args), strict=False)) | kwargs
-        scope["super"] = lambda *given: super(*given or (owner, module))
+        scope["__class__"] = owner
         if (function, module) not in self._stack:  # a forward may be recursive
             self._stack[function, module] = module
             self._run(tree.body, ChainMap(scope, _LOOPS, function.__globals__))

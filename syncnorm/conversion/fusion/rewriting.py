@@ -21,6 +21,7 @@ RUNNER = "_syncnorm_runner"
 
 _ACTIVATIONS = {function.__name__ for function, _ in ACTIVATIONS}
 _BUILTINS = {"enumerate", "getattr", "hasattr", "isinstance", "len", "range", "reversed", "super", "zip"}
+_CONTAINER_METHODS = {*dir(list), *dir(dict), *dir(set)}
 # A layer writes the first three, and a parametrization computes the others.
 _TENSORS = {"running_mean", "running_var", "num_batches_tracked", "weight", "bias"}
 _READS = (
@@ -170,9 +171,20 @@ class _Rewriter(ast.NodeTransformer):
             case ast.Call(function, [first, *others], keywords) if not isinstance(first, ast.Starred):
                 path = ast.unparse(function)
                 named = path.rpartition(".")[2] in _ACTIVATIONS or path in self.locals
-                ours = not {self.receiver, "super"}.isdisjoint(names_in(function))
+                # Older releases of torch.compile cannot ask the type of a container's method.
+                ours = path.count(".") < 2 or path.rpartition(".")[2] not in _CONTAINER_METHODS
+                ours &= path.startswith((f"{self.receiver}.", f"{self.receiver}["))
+                ours |= bool(self._inherited(function))
                 return (named or ours) and all(map(is_inert, [function, *others, *keywords]))
         return False
+
+    def _inherited(self, callee: ast.expr) -> list[ast.expr]:
+        """For `super().forward`, what `Runner.inherit` needs to find it."""
+        match callee:
+            case ast.Attribute(ast.Call(ast.Name("super"), [] | [_, ast.Name(self.receiver)] as given), name):
+                implied = [ast.Name(each, ast.Load()) for each in ("__class__", self.receiver)]
+                return [ast.Constant(name), *(given or implied)]
+        return []
 
     def _lazy(self, node: Any) -> ast.expr:
         """An expression that may give a Pending."""
@@ -188,7 +200,8 @@ class _Rewriter(ast.NodeTransformer):
             case ast.Call(ast.Attribute(value, name), []):
                 new = _runner("relu", self._lazy(value), ast.Constant(name))
             case ast.Call(function, [first, *others], keywords):
-                method = "call_inherited" if "super" in names_in(function) else "call"
-                new = _runner(method, self.visit(function), self._lazy(first), *map(self.visit, others))
+                inherited = self._inherited(function)
+                arguments = self.visit(function), *inherited, self._lazy(first), *map(self.visit, others)
+                new = _runner("inherit" if inherited else "call", *arguments)
                 new.keywords = [*map(self.visit, keywords)]
         return ast.copy_location(new, node)

@@ -71,18 +71,19 @@ class Runner:
             # A module with no parameters of its own may be the waiting layer's activation, or hold it.
             wanted = forward is NORMALIZE or self.is_fused(callee) or (waiting and _compat.is_bare(callee))
             if wanted and self.is_plain(callee):
-                return self.enter(callee, forward, callee, value, args, kwargs)
+                return self.enter(callee, forward, callee, value, *args, **kwargs)
         elif _waits(value) and (activation := patterns.activation_of(callee, args, kwargs)):
             self.waiting = None
             return self.normalize(value, activation)
         return self.invoke(callee, self.settle(value), *args, **kwargs)
 
-    def call_inherited(self, method: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not inspect.ismethod(method):
-            return self.call(method, value, *args, **kwargs)
-        return self.enter(method, method.__func__, method.__self__, value, args, kwargs)
+    def inherit(self, callee: Any, name: str, owner: type, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `super(owner, module).name`, which older releases of torch.compile cannot look into."""
+        bases = type(module).__mro__
+        found = [base.__dict__[name] for base in bases[bases.index(owner) + 1 :] if name in base.__dict__]
+        return self.enter(callee, found[0], module, *args, **kwargs)
 
-    def enter(self, callee: Any, function: Any, module: Any, value: Any, args: Any, kwargs: Any) -> Any:
+    def enter(self, callee: Any, function: Any, module: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A call of `callee`, which would run `function` on `module`."""
         if function is NORMALIZE:
             x = self.settle(value)
