@@ -1,5 +1,7 @@
 """Pins what each private torch name does, so that a release that changes one fails here."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from syncnorm import _compat
+from tests.support.jobs import run
 
 
 def test_base_classes():
@@ -173,3 +176,31 @@ def test_a_function_that_is_compiled_only_inside_others():
     _compat.never_compile_alone(inner)
     assert torch.compile(inner, backend="eager")(torch.zeros(1)) == 0
     assert torch.compile(lambda x: inner(x), backend="eager")(torch.zeros(1)) == 1
+
+
+PROCESS_GROUPS = """
+import os, sys, time
+import torch.distributed as dist
+from syncnorm import _compat
+
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
+assert _compat.process_groups.default_pg is dist.group.WORLD in _compat.process_groups.pg_map
+dist.barrier(dist.new_group())
+if rank:
+    _compat.default_store().wait(["go"])
+    dist.barrier()
+    os._exit(0)
+before, work = _compat.collective_progress(), dist.barrier(async_op=True)
+assert _compat.default_group_collectives()["gloo"] == [(1, "barrier")]
+assert before != (before := _compat.collective_progress())
+_compat.default_store().set("go", "")
+work.wait()
+while _compat.default_group_collectives()["gloo"] != [(1, "")] or _compat.collective_progress() == before:
+    time.sleep(0.01)
+"""
+
+
+def test_process_groups_and_the_flight_recorder(tmp_path):
+    job = run([sys.executable, "-c", PROCESS_GROUPS, tmp_path / "store"], env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert job.returncode == 0, job.stdout

@@ -71,6 +71,8 @@ def launch(
     environment = {"PYTHONUNBUFFERED": "1"} | os.environ.copy()
     in_slurm = bool(environment.get("SLURM_JOB_ID")) and not hosts
     placed = place(hosts, ranks, max(gpus, 1)) if hosts else {}
+    if library.is_open_mpi:  # which numbers this machine's ranks first, wherever it is listed
+        placed = {name: placed[name] for name in sorted(placed, key=_is_elsewhere)}
     ranks = sum(placed.values()) or ranks or _default_ranks(gpus, in_slurm)
     starter, visible = (
         starters.srun(library, ranks, extra, environment) if in_slurm and not mpiexec else None,
@@ -112,6 +114,15 @@ def _default_ranks(gpus: int, in_slurm: bool) -> int:
     if gpus <= 1:
         say("no second GPU here, so one rank a machine; -n starts more")
     return int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) * max(gpus, 1)
+
+
+def _is_elsewhere(host: str) -> bool:
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return True
+    return False
 
 
 def _first_host(placed: dict[str, int], in_slurm: bool) -> str:

@@ -12,11 +12,12 @@ from syncnorm.comm.environment import detect_launch, has_exported, is_worker
 from syncnorm.comm.errors import JobError
 from syncnorm.comm.job import Job
 
-chosen = "auto"  # by `init`
+chosen: str | None = None  # by `init`
 forced: str | None = None  # by `force`
 
 mpi_jobs: dict[tuple[int, ...] | None, mpi.MpiJob] = {}  # None for COMM_WORLD
 _torch_job: TorchJob | None = None
+_had_process_group = False
 
 
 class Unreachable(JobError):
@@ -91,7 +92,11 @@ def transport(wanted: str) -> str | None:
 
 
 def current_job() -> Job | None:
-    name = forced or transport(chosen)
+    global _had_process_group
+    name = forced or transport(chosen or "auto")
+    _had_process_group |= dist.is_initialized()
+    if _had_process_group and has_exported() and not (dist.is_initialized() or chosen or forced):
+        name = name and "torch"  # a script for torchrun has ended its job, and its ranks go their own ways
     if name != "torch":
         return mpi_job() if name else None
     job, size = torch_job(), detect_launch().size

@@ -92,8 +92,8 @@ class TorchJob(Job):
             shutdown.on_success.append(self._leave)
             if detect_launch().size > 1:
                 claim_rank()
-        connection = self._store("reports").clone()  # one that the script's own calls cannot block
-        self._watch = watchdog.Watch(self, lambda: connection, self._fault)
+            connection = self._store("reports").clone()  # one that the script's own calls cannot block
+            self._watch = watchdog.Watch(self, lambda: connection, self._fault)
         self._process = os.getpid()
         self.close = weakref.finalize(dist.group.WORLD, self._close)
         self.close.atexit = False
@@ -171,4 +171,5 @@ class TorchJob(Job):
         for channel in self.channels.values():
             channel.close("This layer's group ended with torch.distributed's process group.")
         # Gloo's peers notice closed sockets. Posting as well would log an error if rank 0 has gone first.
-        self._watch.close(tell=self._nccl or detect_launch().launcher == "torchrun")
+        if len(self.ranks) > 1:
+            self._watch.close(tell=self._nccl or detect_launch().launcher == "torchrun")

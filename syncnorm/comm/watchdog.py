@@ -104,7 +104,7 @@ class Watch:
     """
 
     def __init__(self, job: Job, connect: Callable[[], dist.Store], fault: Fault = lambda: None) -> None:
-        self.job, self.finished = job, False
+        self.job, self.finished, self._tell = job, False, False
         self._status = Status()
         self._reports: dict[int, Status] = {}
         self._closed = threading.Event()

@@ -65,8 +65,9 @@ def init(device: torch.device | str | None = None, transport: str = "auto", time
     if discovery.in_worker() or (not _world and _lightning_may_start_ranks(launch)):
         return _world or World(*launch[1:], _choose_device(requested, launch.local_rank))
     if not (_world and dist.is_initialized()):
-        discovery.chosen = discovery.chosen if _world else transport
-        _world = _join(launch, str(_world.device) if _world else requested)
+        transport = (_world and discovery.chosen) or transport
+        _world = _join(launch, str(_world.device) if _world else requested, discovery.transport(transport))
+        discovery.chosen = transport
         groups.forget()
     return _world
 
@@ -85,8 +86,7 @@ def _choose_device(requested: str | None, local_rank: int) -> torch.device:
     return torch.device(placement.choose_device(requested, local_rank, gpus))
 
 
-def _join(launch: Launch, requested: str | None) -> World:
-    transport = discovery.transport(discovery.chosen)
+def _join(launch: Launch, requested: str | None, transport: str | None) -> World:
     mpi_job = discovery.mpi_job() if "mpi" in (transport, discovery.automatic_transport()) else None
     job = mpi_job or (discovery.torch_job() if transport and dist.is_initialized() else None)
     rank, size = (job.rank, len(job.ranks)) if job else (launch.rank, launch.size)

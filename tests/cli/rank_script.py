@@ -24,7 +24,7 @@ def join():
 
 def describe(*_):
     world = join()
-    names = ("OMP_NUM_THREADS", "AWKWARD", "CUDA_VISIBLE_DEVICES", "UCX_NET_DEVICES", "RANK", "MASTER_PORT")
+    names = ("OMP_NUM_THREADS", "AWKWARD", "CUDA_VISIBLE_DEVICES", "UCX_NET_DEVICES", "RANK", "GROUP_RANK")
     facts = {name: os.environ.get(name) for name in names} | {
         "rank": world.rank,
         "size": world.size,

@@ -36,17 +36,18 @@ def test_a_host_file_places_ranks_with_our_folder_environment_and_arguments(laun
         assert job.finish() == 0, job.output
         ranks = facts(job.output)
     assert [rank["host"] for rank in ranks] == ["nodea", "nodeb", "nodeb"]
+    assert [rank["GROUP_RANK"] for rank in ranks] == ["0", "1", "1"]
     assert [rank["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["3", None, None]
     for rank in ranks:
         assert rank["argv"][2:] == ["a b", "$HOME", ":"]
         assert (rank["folder"], rank["AWKWARD"]) == (str(ROOT), "it's $HOME; `id`")
 
 
-@pytest.mark.parametrize("hosts", ["nodea:1,nodeb:2", "nodeb:1,nodea:2"])
+@pytest.mark.parametrize("hosts", ["nodea:2,nodeb:2", "nodeb:2,nodea:2"])
 def test_a_script_for_torchrun_matches_one_process(launch, hosts):
     with launch(hosts, SCRIPTS / "torchrun_style.py") as job:
-        done = subprocess.CompletedProcess([], job.finish(timeout=240), job.output)
-    check_torchrun_style(done, "mpi", [(0, 0, 1), (1, 0, 2), (1, 1, 2)])
+        done = subprocess.CompletedProcess([], job.finish(), job.output)
+    check_torchrun_style(done, "mpi", [(0, 0, 2), (0, 1, 2), (1, 0, 2), (1, 1, 2)])
 
 
 def test_signals_reach_the_other_host(launch):

@@ -19,7 +19,7 @@ SCRIPTS = Path(__file__).parent / "scripts"
 
 def seen_by_ranks(job):
     assert job.returncode == 0, job.stdout
-    assert "syncnorm:" not in job.stdout and "[c10d]" not in job.stdout, job.stdout
+    assert not re.search(r"syncnorm: (?!compiling)|\[c10d\]", job.stdout), job.stdout
     return [json.loads(line) for line in re.findall("SEEN (.*)", job.stdout)]
 
 

@@ -85,6 +85,12 @@ def test_missing_cupy_names_the_extra(monkeypatch):
         runtime.load_cupy.__wrapped__()
 
 
+def test_rocm_is_said_to_be_unsupported(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(NotImplementedError, match="ROCm is not supported"):
+        runtime.load_cupy.__wrapped__()
+
+
 def test_cupy_loads_under_a_home_that_cannot_be_written(tmp_path, monkeypatch):
     pytest.importorskip("cupy")
     monkeypatch.delenv("CUPY_CACHE_DIR", raising=False)

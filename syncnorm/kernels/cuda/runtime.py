@@ -150,6 +150,8 @@ def _function(code: str, name: str, device: torch.device) -> Any:
 
 @cache
 def load_cupy() -> Any:
+    if torch.version.hip:
+        raise NotImplementedError("syncnorm's GPU kernels need NVIDIA's CUDA. ROCm is not supported.")
     try:
         os.makedirs(os.getenv("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")), exist_ok=True)
     except OSError:  # CuPy's import needs the folder to exist, though a cache in memory never touches it

@@ -36,5 +36,6 @@ inherited = {s.laddr for s in psutil.Process().parent().net_connections()}  # fr
 seen["listening"] = sorted({ip for ip, port in listening - inherited if port != seen["MASTER_PORT"]})
 del model
 dist.destroy_process_group()
-network(images[0, 0])  # as a FLOP count would
+if rank == 0:
+    network(images[0, 0])  # as a FLOP count would
 os.write(1, f"SEEN {json.dumps(seen)}\n".encode())

@@ -1,0 +1,1 @@
+"""A package, so that tests find these and not the `examples` that Opacus installs."""
