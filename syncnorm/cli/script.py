@@ -56,7 +56,6 @@ def main() -> None:
     except BaseException as error:
         if code := _exit_code(error):
             announce(code)
-            shutdown.unlink_mpich_memory()
         raise
 
 

@@ -1,6 +1,7 @@
 """Watches over a running job: passes signals on, ends it when a rank fails, and leaves nothing behind."""
 
 import contextlib
+import glob
 import math
 import os
 import re
@@ -8,6 +9,8 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 
 import psutil
@@ -18,7 +21,24 @@ from syncnorm.cli.task import REPORT
 
 _LAST_WORDS_SECONDS = 3  # after a rank fails, for the starter to end the job by itself
 _CLEANUP_SECONDS = 3  # for mpiexec to remove its files
+_MPICH_FILES = "/dev/shm/mpich_shm_*"
 _CARRIER_NOTICE = re.compile(rb"^\S+: Forwarding signal \d+ to job\n", re.MULTILINE)  # names the wrong one
+
+
+@contextlib.contextmanager
+def _removing_mpich_files() -> Iterator[None]:
+    """MPICH keeps a file in /dev/shm until MPI_Finalize, which a failed job never reaches."""
+    before = set(glob.glob(_MPICH_FILES))
+    yield
+    left = set(glob.glob(_MPICH_FILES)) - before
+    time.sleep(0.5 if left else 0)  # for the killed ranks to go
+    for maps in Path("/proc").glob("[0-9]*/maps") if left else ():  # other jobs have theirs mapped
+        with contextlib.suppress(OSError):
+            left -= set(maps.read_text(errors="replace").split())
+    for name in left:
+        with contextlib.suppress(OSError):
+            if os.stat(name).st_uid == os.getuid():
+                os.unlink(name)
 
 
 class Supervisor:
@@ -32,6 +52,7 @@ class Supervisor:
         self._catch_signals()
         self._witness = Witness()
 
+    @_removing_mpich_files()
     def run(self, command: list[str], environment: dict[str, str]) -> int:
         """The job's exit code: that of the first rank to fail."""
         starter = Guarded(

@@ -132,7 +132,6 @@ class MpiJob(Job):
             # A blocking allreduce spins, which starves ranks that share a core. All ranks must choose alike.
             self._blocking = self._comm.allreduce(self.core_share >= 1, mpi.LAND)
             self._serve_store()
-        shutdown.unlink_mpich_memory()
         if mpi.COMM_WORLD.size > 1:
             claim_rank()
             shutdown.guard(self.rank)

@@ -12,8 +12,6 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
-import psutil
-
 from syncnorm.comm.errors import UNEVEN_BATCHES, JobError
 
 GRACE = 3.0  # seconds for a failing rank's own clean-up, and for the others to print their errors
@@ -83,14 +81,6 @@ def abort(code: int) -> NoReturn:
 def running_mpi() -> Any:
     mpi: Any = sys.modules.get("mpi4py.MPI")
     return mpi if hasattr(mpi, "Is_finalized") and mpi.Is_initialized() and not mpi.Is_finalized() else None
-
-
-def unlink_mpich_memory() -> None:
-    """MPICH keeps a file in /dev/shm until MPI_Finalize, which a failed job never reaches."""
-    for region in psutil.Process().memory_maps() if psutil.LINUX else ():
-        if region.path.startswith("/dev/shm/mpich_shm_"):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(region.path)
 
 
 def explain_exception(

@@ -66,6 +66,9 @@ def fail(how):
     if RANK == 1 and how == "early":
         raise RuntimeError("before MPI")
     world = join()
+    with open("/proc/self/maps") as maps:
+        print("mapped", *{word for word in maps.read().split() if word.startswith("/dev/shm/mpich")})
+    time.sleep(0.1)
     world.Barrier()
     if RANK == 1 and how == "exit":
         raise SystemExit(6)

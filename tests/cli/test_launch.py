@@ -99,6 +99,7 @@ def test_one_failure_ends_all_ranks_despite_live_threads(how, code, shown):
     with Running([*LAUNCH, "-n", 2, RANK, "fail", how]) as job:
         assert job.finish(timeout=60) == code, job.output
         assert shown in job.output
+        assert not any(os.path.exists(word) for word in job.output.split() if word.startswith("/dev/shm/"))
 
 
 @pytest.mark.parametrize(

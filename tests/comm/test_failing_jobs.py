@@ -65,7 +65,8 @@ def test_one_more_batch(longer, ending):
 
 @pytest.mark.parametrize("longer", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "ending", ["", "barrier", pytest.param("destroy_process_group", marks=pytest.mark.slow)]
+    "ending",
+    ["barrier", *(pytest.param(ending, marks=pytest.mark.slow) for ending in ("", "destroy_process_group"))],
 )
 def test_one_more_batch_under_ddp(longer, ending):
     output = fail("uneven_ddp", longer, ending)
@@ -146,9 +147,8 @@ def test_a_launcher_that_gives_only_a_rank(variable):
     assert "Several processes were started" in output, output
 
 
-def test_a_killed_rank_leaves_no_shared_memory():
-    output = fail("die", "SIGKILL")
-    assert not any(map(os.path.exists, re.findall("MAPPED (.*mpich_shm.*)", output)))
+def test_a_killed_rank():
+    fail("die", "SIGKILL")
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,9 @@ def main(ending):
     model = syncnorm.convert(
         torch.nn.ModuleDict({side: torch.nn.BatchNorm1d(4) for side in ("left", "right")})
     )
-    y = model.to(world.device)["right" if world.rank else "left"](torch.randn(3, 4, device=world.device))
+    for layer in model.to(world.device).values():
+        layer(torch.randn(3, 4, device=world.device))
+    y = model["right" if world.rank else "left"](torch.randn(3, 4, device=world.device))
     print(f"ALL NAN {bool(y.isnan().all())}", flush=True)
 
 

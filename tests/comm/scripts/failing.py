@@ -8,7 +8,6 @@ import threading
 import time
 from collections import OrderedDict
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -156,9 +155,6 @@ def die(how, when="late"):
     if when != "late" and RANK == 0:
         train(model, 1)
     if RANK == 1:
-        for region in psutil.Process().memory_maps() if how == "SIGKILL" else ():
-            if region.path.startswith("/dev/shm"):
-                say(f"MAPPED {region.path}")
         mark()
         if how == "raise":
             raise OSError("the disk is full")
