@@ -80,21 +80,21 @@ def backward(
 
     mean, invstd = saved[:-1].view(4, -1)[:2]
     gradient, centred, rest = kept(dy.to(real)), kept(x.to(real) - spread(mean)), mean - mean.to(real)
+    if settings.batch_statistics:
+        # The statistics again, as functions of every rank's x. A curve's slope needs them first. Every
+        # activation takes the same two exchanges, since ranks need not fuse alike.
+        rest, square = averages(sums(centred, centred * centred))
+        invstd = (square - rest * rest + settings.eps).rsqrt()
     if settings.activation in CURVED:
-        if settings.batch_statistics:  # the slope depends on them, so they take an exchange of their own
-            rest, square = averages(sums(centred, centred * centred))
-            invstd = (square - rest * rest + settings.eps).rsqrt()
         s = (centred - spread(rest)) * spread(invstd if weight is None else invstd * weight)
         s = s if bias is None else s + spread(bias)
         gradient = gradient * _slopes(s if residual is None else s + kept(residual), settings.activation)
     elif settings.activation is not None:
         closed = gradient * settings.slope if settings.slope else 0
         gradient = gradient.where(_open_gates(plan, x, mask, saved, gates), closed)
-    local, direction = sums(gradient, gradient * centred, centred, centred * centred), gradient
+    local, direction = sums(gradient, gradient * centred), gradient
     if settings.batch_statistics:
-        # The statistics again, this time as functions of every rank's x.
-        average, product, rest, square = averages(local)
-        invstd = (square - rest * rest + settings.eps).rsqrt()
+        average, product = averages(local)
         projection = (product - rest * average) * invstd * invstd
         direction = gradient - spread(average) - (centred - spread(rest)) * spread(projection)
     dx = kept(direction * spread(invstd if weight is None else invstd * weight))

@@ -129,7 +129,7 @@ def test_fused_with_a_gradient_penalty(world, activation):
     model = network()
     model[3].relu = activation()
     model, twin = with_twin(model, fuse=True)
-    if world.rank == 0 and activation is nn.ReLU:
+    if world.rank == 0:
         model[3].bn2.register_forward_hook(lambda *_: None)
     x = images(world.size, 3, 4, 4)
     for each, given in (model, x[[world.rank]]), (twin, x):
