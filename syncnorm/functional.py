@@ -1,5 +1,7 @@
 """The layers as functions."""
 
+import operator
+import sys
 from typing import Any
 
 import torch
@@ -61,7 +63,8 @@ def _member(process_group: Any) -> Member:
         return functional_member(process_group)
     from syncnorm.batchnorm import traced
 
-    # Taking a communicator's id makes a graph check it before it is reused.
-    return traced.constant_member(
-        process_group, 0 if isinstance(process_group, str | int | None) else id(process_group)
-    )
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not isinstance(process_group, mpi.Comm):
+        return traced.constant_member(process_group, None, 0)
+    # torch 2.11 cannot take an mpi4py communicator as a constant. `index` keeps its handle static.
+    return traced.constant_member(None, operator.index(process_group.handle), id(process_group))

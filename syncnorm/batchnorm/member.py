@@ -3,6 +3,7 @@
 import itertools
 import weakref
 import zlib
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -109,8 +110,10 @@ _functional_members: dict[Any, Member] = {}
 
 def functional_member(process_group: Any) -> Member:
     """The member that all calls of `functional.batch_norm` on this group share."""
-    # Communicators are not hashable. The member keeps its own alive, so the id stays unique.
-    key = (process_group,) if type(process_group) in (str, int) else id(process_group)
-    if key not in _functional_members:
-        _functional_members[key] = Member(process_group, kind="functional.batch_norm")
-    return _functional_members[key]
+    # mpi4py's communicators are not hashable, and it reuses the handles of freed ones.
+    key = type(process_group), getattr(process_group, "handle", process_group)
+    if not isinstance(key[1], Hashable) or key not in _functional_members:
+        _functional_members[key] = Member(process_group, kind="functional.batch_norm")  # which checks it
+    member = _functional_members[key]
+    member.process_group = process_group
+    return member

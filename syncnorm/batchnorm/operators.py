@@ -29,7 +29,9 @@ _ALONE = -1
 
 
 def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> Tensor:
-    y, updating, saved, *_ = forward(*tensors[:5], None if member is None else member.key, *settings[2:5])
+    y, updating, saved, *_ = forward(
+        *tensors[:5], None if member is None else member.key, *settings[2:5], None
+    )
     update_running(tensors[5:], moments_of(saved, settings.eps), updating, settings)
     return y
 
@@ -50,7 +52,7 @@ def _chain_exchanges(graph: torch.fx.Graph) -> None:
         with graph.inserting_after(before):
             result = graph.call_function(operator.getitem, (before, last))
         result.meta["val"] = before.meta["val"][last]
-        node.update_kwarg("after", result)
+        node.update_arg(len(node.args) - 1, result)
 
 
 def _member(key: Tensor | None) -> Member | None:
@@ -85,7 +87,7 @@ def forward(
     eps: float,
     activation: str | None,
     slope: float,
-    after: Tensor | None = None,
+    after: Tensor | None,
 ) -> list[Tensor]:
     """y, whether to update buffers, the saved state, the key that backward exchanges under, and any gates."""
     member = _member(key)
@@ -130,7 +132,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
     needed, dy = ctx.needs_input_grad, gradients[0]
     wanted = [*needed[:3], needed[3] and ctx.gated]
-    results = iter(_backward(dy, wanted, *ctx.options, *ctx.saved_tensors))
+    results = iter(_backward(dy, wanted, *ctx.options, *ctx.saved_tensors, None))
     dx, dweight, dbias, dresidual = (next(results) if want else None for want in wanted)
     return dx, dweight, dbias, dy if needed[3] and not ctx.gated else dresidual, *[None] * 6
 
@@ -151,7 +153,7 @@ def _backward(
     member_key: Tensor,
     gates: Tensor | None,
     reread: Tensor | None,
-    after: Tensor | None = None,
+    after: Tensor | None,
 ) -> list[Tensor]:
     """The `wanted` ones of the gradients of x, weight, bias and residual."""
     member = _member(member_key)

@@ -4,6 +4,7 @@ A call that needs no other rank is spelled in torch's own operators, which every
 torch.compile, and for other ranks, batch statistics become one opaque operator per direction.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -51,18 +52,21 @@ def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> T
 
 
 @torch.compiler.assume_constant_result
-def constant_member(process_group: Any, identity: int) -> Member:
+def constant_member(process_group: Any, mpi_handle: int | None, identity: int) -> Member:
+    """Taking a communicator's `identity` makes a graph check it before it is reused."""
+    if mpi_handle is not None:
+        process_group = sys.modules["mpi4py.MPI"].Intracomm.fromhandle(mpi_handle)
     return functional_member(process_group)
 
 
 @torch.compiler.assume_constant_result
-def _is_alone_when_exported(member: Member) -> bool:
-    return group_of(member) is None
+def _is_alone_when_exported(number: int) -> bool:
+    return group_of(Member.numbered(number)) is None
 
 
 def _needs_other_ranks(x: Tensor, member: Member) -> bool:
     if tracing.is_exporting():
-        return not _is_alone_when_exported(member)
+        return not _is_alone_when_exported(member.number)
     only_shapes = x.is_meta or (isinstance(x, _compat.FakeTensor) and not tracing.is_recorded())
     return not only_shapes and tracing.uncompiled(group_of)(member) is not None
 

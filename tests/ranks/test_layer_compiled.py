@@ -59,10 +59,12 @@ def test_the_function_with_a_communicator(world):
         return syncnorm.functional.batch_norm(x, *tensors, True, process_group=group)
 
     shards = draw([(3, 4, 5)] * 2)
-    for group in communicator, None:
+    for group in communicator, None, torch.distributed.group.WORLD:
         check(layer, shards, "cpu", world.rank, run=lambda x, *_, group=group: twice(x, group))
     alone = MPI.COMM_WORLD.Split(world.rank)
     check(layer, [shards[world.rank]], "cpu", run=lambda x, *_: twice(x, alone))
+    own = [torch.distributed.new_group([rank]) for rank in range(2)][world.rank]
+    check(layer, [shards[world.rank]], "cpu", run=lambda x, *_: twice(x, own))
 
 
 @pytest.mark.parametrize("inside", [True, False])
