@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from syncnorm import comm  # noqa: F401  (light; scripts catch `syncnorm.comm.JobError`)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from syncnorm import binary, functional

@@ -97,11 +97,11 @@ current = _Current()
 
 @contextmanager
 def low_memory() -> Iterator[None]:
-    """Around a forward: backward recomputes each layer's output in place of keeping it.
+    """Around a forward: backward recomputes each layer's output instead of keeping it.
 
-    It takes one more pass over the layer's input and no exchange, and gradients keep every bit. An output
-    that has a residual added, or that is changed in place, is kept as usual. So is everything in compiled
-    code, and where other saved-tensor hooks are active.
+    That takes one more pass over the layer's input and no allreduce, and changes no bit of any gradient. An
+    output that has a residual added, or that is changed in place, is kept as usual. So is everything in
+    compiled code, and where other saved-tensor hooks are active.
 
     Writes that autograd cannot see, through `.data` or NumPy, are missing from a recomputed output.
     """

@@ -201,12 +201,14 @@ class SyncBatchNorm(_Configurable, nn.BatchNorm2d, BatchNormBase):
     In training, μ and σ² are taken over every element of a channel on every rank of the group. Ranks may
     hold different numbers of elements, or none. Evaluation never communicates.
 
-    Takes the arguments of `torch.nn.SyncBatchNorm`, and:
+    Arguments that are not described here are those of `torch.nn.SyncBatchNorm`.
 
     Args:
         process_group: None (all ranks), "node", an int k (k consecutive ranks), an mpi4py communicator
             or a torch process group.
+        bias: False keeps the scale γ and drops the shift β.
         activation: None, "relu", "leaky_relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish" or "mish".
+            A layer that has one, or `use_global_stats`, is not an instance of torch's batch norms.
         negative_slope: the slope of "leaky_relu".
         use_global_stats: True always uses the running statistics and never updates them. False uses
             this rank's batch in evaluation. None follows `train()` and `eval()`.
