@@ -13,6 +13,11 @@ from syncnorm import _compat
 from syncnorm.comm import shutdown
 from syncnorm.comm.channel import HEADER, Channel, Stop
 from syncnorm.kernels.cuda.message import COMPLETED, CULPRIT, checker
+from syncnorm.kernels.cuda.runtime import lasting_zeros
+
+# Every exchange starts with an allreduce of this many doubles, which hold a forward of 1,024 channels. A
+# predicted length would not do: one rank may replay a CUDA graph while another runs the same layers eagerly.
+FRAME = HEADER + 4100
 
 DeviceLink = Callable[[Tensor], object]  # adds in place, in the order of the current stream
 
@@ -39,7 +44,7 @@ class DeviceChannel(Channel):
         self.on_gpu = device.type == "cuda"
         self._stream: torch.cuda.Stream | None = None
         self.handle: int | None = None  # of that stream
-        self._failed = torch.zeros(1, dtype=torch.int64, device=device)
+        self._failed = lasting_zeros(1, torch.int64, device)
         self._verdicts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=self.on_gpu)
         self._seen = self._verdicts.numpy().data
 
@@ -98,9 +103,9 @@ class DeviceMessage:
         self._handle = channel.handle
         staged = torch.tensor(stop.header(), dtype=torch.float64, device="cpu", pin_memory=channel.on_gpu)
         with torch.inference_mode(False):
-            self._buffer = torch.zeros(stop.length, dtype=torch.float64, device=channel.device)
+            self._buffer = lasting_zeros(max(stop.length, FRAME), torch.float64, channel.device)
             self._buffer[:HEADER].copy_(staged, non_blocking=True)
-            self._values = self._buffer[HEADER:]
+            self._values = self._buffer[HEADER : stop.length]
         self._check = channel.checker(stop, self._buffer)
         self.local = self.total = self._values.data_ptr()
 
@@ -113,12 +118,12 @@ class DeviceMessage:
 
     def allreduce(self) -> None:
         channel, stop = self._channel, self._stop
-        length = channel.enter(stop)
+        channel.enter(stop)
         try:
-            if length != stop.length:
-                self._send_resized(length)
-            if length <= stop.length:
-                channel.link(self._buffer)
+            if stop.length > FRAME:  # the whole message would hang if the others are elsewhere
+                channel.link(frame := self._buffer[:FRAME].clone())
+                channel.checker(stop, frame)(0)
+            channel.link(self._buffer)
             self._check(channel.expect(stop, self))
         finally:
             channel.waiting = None
@@ -130,12 +135,3 @@ class DeviceMessage:
         self._values.copy_(values)
         self.allreduce()
         return self._values.clone()
-
-    def _send_resized(self, length: int) -> None:
-        resized = torch.nn.functional.pad(self._buffer, (0, length - self._stop.length))
-        self._channel.link(resized)
-        if length > self._stop.length:
-            self._buffer.copy_(resized[: self._stop.length])
-        else:
-            # Checked now, because the full message hangs if the others are elsewhere.
-            self._channel.checker(self._stop, resized)(0)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from syncnorm.comm import DivergenceError, JobError, shutdown
 from syncnorm.comm.channel import FIRST_GUESS, HEADER, PATIENCE, Channel, HostMessage, Stop
-from syncnorm.comm.device import DeviceChannel, DeviceMessage
+from syncnorm.comm.device import FRAME, DeviceChannel, DeviceMessage
 from syncnorm.comm.groups import group_of
 from tests.comm.threads import on_threads
 from tests.emulator import emulate_cuda
@@ -66,10 +66,15 @@ def test_a_deferred_mismatch_spoils_all_later_totals_and_keeps_the_first_culprit
     ]
 
 
-@pytest.mark.parametrize("deferred", [False, True])
-def test_a_steady_step_is_one_allreduce_of_its_own_length_for_each_exchange(deferred):
+def test_on_a_device_lengths_depend_on_no_history_which_a_replayed_graph_would_skip():
+    widths = [257, 8193, 4096]
+    _, lengths = on_threads(2, widths, lambda layers: layers.check([0, 1, 2, 1, 0]), deferred=True)
+    assert lengths == [FRAME, FRAME, HEADER + 8193, FRAME, FRAME, HEADER + 8193, FRAME]
+
+
+def test_a_steady_step_is_one_allreduce_of_its_own_length_for_each_exchange():
     widths = [257, 8193, 4096, 128]
-    _, lengths = on_threads(2, widths, lambda layers: layers.check([0, 1, 2, 3] * 3), deferred)
+    _, lengths = on_threads(2, widths, lambda layers: layers.check([0, 1, 2, 3] * 3))
     assert lengths[:5] == [FIRST_GUESS] * 5
     assert lengths[5:] == [HEADER + width for width in widths * 3][5:]
 

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof, c_char_p
 from functools import cache, partial
 from pathlib import Path
@@ -106,12 +107,31 @@ def scratch(device: torch.device, size: int) -> Tensor:
     stream = current_raw_stream(index)
     # A graph can be replayed on any stream, so it may share no stream's memory. Stream 0 cannot capture.
     if size > KEPT_SCRATCH or (stream and (current_gpu() != index or cuda.is_current_stream_capturing())):
-        return _new_scratch(device, size)
+        new = torch.empty(TICKETS // 2 + size, dtype=torch.float64, device=device)
+        new[: TICKETS // 2].zero_()
+        return new[TICKETS // 2 :]
     memory = _thread.scratch.get((index, stream))
     if memory is None:
-        with torch.inference_mode(False):
-            memory = _thread.scratch[index, stream] = _new_scratch(device, KEPT_SCRATCH)
+        new = lasting_zeros(TICKETS // 2 + KEPT_SCRATCH, torch.float64, device)
+        memory = _thread.scratch[index, stream] = new[TICKETS // 2 :]
     return memory
+
+
+def lasting_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory for the current stream that outlives this call.
+
+    While torch.compile warms up a CUDA graph, all that its thread allocates comes from the graph's pool,
+    which hands it out again afterwards. So another thread allocates this.
+    """
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def allocate() -> Tensor:
+        if stream is not None:
+            torch.cuda.set_stream(stream)  # a context manager would end by starting CUDA on GPU 0
+        return torch.zeros(size, dtype=dtype, device=device)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(allocate).result()
 
 
 def uploader(target: Tensor, pinned: Tensor, stream: int) -> Callable[[], None]:
@@ -126,12 +146,6 @@ def uploader(target: Tensor, pinned: Tensor, stream: int) -> Callable[[], None]:
         driver.memcpyAsync(*arguments, stream)
 
     return upload
-
-
-def _new_scratch(device: torch.device, size: int) -> Tensor:
-    memory = torch.empty(TICKETS // 2 + size, dtype=torch.float64, device=device)
-    memory[: TICKETS // 2].zero_()
-    return memory[TICKETS // 2 :]
 
 
 @cache
