@@ -1,8 +1,9 @@
 """The Lightning plugin: `Trainer(plugins=SyncNorm())`, in place of `sync_batchnorm=True`."""
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
-from lightning.pytorch.plugins import LayerSync
 from torch import nn
 
 from syncnorm import comm
@@ -12,8 +13,17 @@ from syncnorm.conversion.convert import convert, revert
 
 __all__ = ["SyncNorm"]
 
+# The same library is published under two names, and each one's Trainer accepts only its own base class.
+_BASES: Any = [
+    import_module(f"{package}.plugins").LayerSync
+    for package in ("lightning.pytorch", "pytorch_lightning")
+    if find_spec(package.partition(".")[0])
+]
+if not _BASES:
+    raise ModuleNotFoundError("syncnorm.lightning needs lightning or pytorch-lightning", name="lightning")
 
-class SyncNorm(LayerSync):
+
+class SyncNorm(*_BASES):  # type: ignore[misc]
     """Converts the model for the length of `fit`. Takes the arguments of `syncnorm.convert`."""
 
     def __init__(self, process_group: Any = None, *, fuse: bool = False) -> None:
