@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from syncnorm.comm import init
     from syncnorm.conversion.convert import convert, revert
     from syncnorm.conversion.description import describe
+    from syncnorm.conversion.patch import patch
     from syncnorm.lrn import LocalResponseNorm
 
 # Names load on first use, so the launcher starts without importing torch.
@@ -34,6 +35,7 @@ _HOMES = {
     "init": "comm",
     "local": "batchnorm.scope",
     "low_memory": "batchnorm.memory",
+    "patch": "conversion.patch",
     "profile": "batchnorm.profiling",
     "recompute_stats": "batchnorm.recompute",
     "revert": "conversion.convert",
@@ -57,6 +59,7 @@ __all__ = [
     "init",
     "local",
     "low_memory",
+    "patch",
     "profile",
     "recompute_stats",
     "revert",

@@ -14,13 +14,18 @@ from syncnorm import comm
 from syncnorm._compat import BUFFERS, BatchNormBase, InstanceNormBase
 from syncnorm.batchnorm.modules import Extras, Synchronized
 from syncnorm.conversion import fusion
-from syncnorm.conversion.counterparts import Unconvertible, derived_class, original_class, synchronized_class
+from syncnorm.conversion.counterparts import (
+    Unconvertible,
+    derived_class,
+    original_class,
+    synchronized_class,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
 # What `Synchronized` adds to a layer.
 _ATTRIBUTES = ("_member", "_extras", "_own_activation")
-_STATE = (*_ATTRIBUTES, "__module__")
+STATE = (*_ATTRIBUTES, "__module__")
 _METHODS = ("_synchronize", "_set_extras", "_normalize", "process_group")
 
 FOREIGN = "keeps running statistics in code of its own, so they stay local"
@@ -60,11 +65,11 @@ def revert(model: Model) -> Model:
     If a layer has a setting that torch's lacks, such as an activation given by hand, a `TypeError` names
     it and nothing changes.
     """
-    classes = _new_classes(model, "revert", _class_before)
+    classes = _new_classes(model, "revert", class_before)
     fusion.unfuse(model)
     for layer, cls in classes.items():
         group = layer.process_group
-        for name in _STATE:
+        for name in STATE:
             vars(layer).pop(name, None)
         layer.__class__ = cls
         if isinstance(layer, nn.SyncBatchNorm):
@@ -127,7 +132,7 @@ def _class_for(module: nn.Module, process_group: Any) -> type | None:
     return cls
 
 
-def _class_before(module: nn.Module) -> type | None:
+def class_before(module: nn.Module) -> type | None:
     if not isinstance(module, Synchronized):
         return None
     if options := Extras(*module._extras).in_effect():

@@ -116,6 +116,11 @@ def original_class(cls: type) -> type:
     return original
 
 
+def is_stock(cls: type) -> bool:
+    """Whether this is one of torch's or timm's own batch norms, and no subclass."""
+    return cls in _OURS or _is_timm(cls)
+
+
 def _is_timm(cls: type) -> bool:
     return (cls.__module__, cls.__name__) in _TIMM
 
@@ -146,7 +151,7 @@ def _check_forwards(cls: type, owners: list[type]) -> None:
     for owner in owners:
         if "forward" not in vars(owner):
             continue
-        names = _names_reached(cls, vars(owner)["forward"])
+        names = names_reached(cls, vars(owner)["forward"])
         # An old-style super(BatchNorm2d, self) may name the subclass itself; torch's class would skip ours.
         bypasses = names & (_TORCH_NAMES - {owner.__name__} | {f".{name}" for name in _TORCH_NAMES})
         computes = {name.lstrip(".") for name in names} & _OWN_STATISTICS
@@ -154,7 +159,7 @@ def _check_forwards(cls: type, owners: list[type]) -> None:
             raise Unconvertible("has a forward that does not leave the statistics to super().forward")
 
 
-def _names_reached(cls: type, forward: Any) -> set[str]:
+def names_reached(cls: type, forward: Any) -> set[str]:
     """What `forward` names, itself or through the class's own methods."""
     names: set[str] = set()
     waiting = [forward]

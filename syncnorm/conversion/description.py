@@ -7,11 +7,13 @@ from torch import nn
 
 from syncnorm._compat import BatchNormBase
 from syncnorm.batchnorm.modules import SyncBatchNorm
+from syncnorm.conversion import bypass
 from syncnorm.conversion.convert import check_model, why_skipped
 from syncnorm.conversion.fusion.prediction import Prediction
 from syncnorm.conversion.fusion.running import is_fused
+from syncnorm.table import format_table
 
-Status = Literal["fused", "synchronized", "skipped"]
+Status = Literal["fused", "synchronized", "bypassed", "skipped"]
 
 
 class Row(NamedTuple):
@@ -25,23 +27,24 @@ class Description(tuple[Row, ...]):
     """One row for each layer. It prints as a table."""
 
     def __repr__(self) -> str:
-        table = [("layer", "class", "status", "detail"), *self]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        table = format_table([("layer", "class", "status", "detail"), *self])
         count = Counter(row.status for row in self)
         synchronized = count["fused"] + count["synchronized"]
         total = f"{synchronized} synchronized, {count['fused']} of them fused; {count['skipped']} skipped"
-        return "\n".join([*lines, total])
+        return f"{table}\n{total}" + (f"; {count['bypassed']} bypassed" if count["bypassed"] else "")
 
 
 def describe(model: nn.Module) -> Description:
-    """Which layers of `model` are synchronized, fused or skipped, with its present mode and hooks."""
+    """Which layers of `model` are synchronized, fused, bypassed or skipped, with its present hooks."""
     check_model(model, "describe")
     fused, reasons = _fusions(model)
-    rows = []
+    bypassers, rows = bypass.bypassing_parents(model), []
     for name, module in model.named_modules():
         status: Status
-        if module in fused:
+        if module in bypassers and module not in bypass.watched:
+            status = "bypassed"
+            detail = f"{type(bypassers[module]).__name__} calls F.batch_norm itself, which needs patch()"
+        elif module in fused:
             status, detail = "fused", "; ".join(dict.fromkeys(fused[module]))
         elif isinstance(module, SyncBatchNorm) and module._own_activation[0] is not None:
             status, detail = "fused", f"{module._own_activation[0]}, given by hand"
