@@ -1,8 +1,12 @@
 """The command line. Every rank's start passes through this package, so importing it loads little."""
 
 import sys
+from collections.abc import Callable
 
 from syncnorm.comm.errors import JobError
+
+# A user's script runs once Typer has finished, which would take the script's exceptions for its own.
+afterwards: list[Callable[[], None]] = []
 
 
 class LaunchError(Exception):
@@ -20,3 +24,7 @@ def main() -> None:
     except (LaunchError, JobError) as error:
         say(str(error))
         sys.exit(2)
+    except SystemExit:
+        if not afterwards:
+            raise
+    afterwards.pop()()

@@ -7,7 +7,7 @@ import typer
 from syncnorm import __version__
 from syncnorm.cli.bench import bench, bench_report
 from syncnorm.cli.doctor import doctor
-from syncnorm.cli.launch import launch
+from syncnorm.cli.launch import launch, run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -26,7 +26,8 @@ def _options(
 
 
 # Whatever follows the script belongs to the script, however much it looks like our options.
-app.command(no_args_is_help=True, context_settings={"allow_interspersed_args": False})(launch)
+for _command in launch, run:
+    app.command(no_args_is_help=True, context_settings={"allow_interspersed_args": False})(_command)
 app.command()(doctor)
 app.command()(bench)
 app.command()(bench_report)

@@ -7,32 +7,57 @@ import shlex
 import socket
 import sys
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from syncnorm.cli import LaunchError, machine, starters
+from syncnorm.cli import LaunchError, afterwards, machine, script, starters
 from syncnorm.cli.hosts import parse_list, place, read_file
 from syncnorm.cli.output import say
 from syncnorm.cli.process import python_module
 from syncnorm.cli.supervisor import Supervisor
-from syncnorm.cli.task import Task
+from syncnorm.cli.task import Extras, Task
 from syncnorm.comm import network
 from syncnorm.comm.environment import detect_launch
 
 Transport = StrEnum("Transport", ["auto", "mpi", "torch"])
+Program = Annotated[
+    list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python script and its arguments.")
+]
+Module = Annotated[bool, typer.Option("--module", "-m", help="SCRIPT names a module.")]
+Fuse = Annotated[bool, typer.Option("--fuse", help="Also fuse activations into the patched layers.")]
+Profile = Annotated[bool, typer.Option("--profile", help="Print what synchronizing cost and changed.")]
+ProfileJson = Annotated[
+    Path | None, typer.Option(dir_okay=False, metavar="FILE", help="Also write the whole profile as JSON.")
+]
+
+
+def run(
+    program: Program,
+    module: Module = False,
+    fuse: Fuse = False,
+    profile: Profile = False,
+    profile_json: ProfileJson = None,
+) -> None:
+    """Run one rank of an unedited script with synchronized batch norm, under mpirun, srun or torchrun."""
+    if not module:
+        _check_script(program[0])
+    afterwards.append(partial(script.run, program, module, _extras(True, fuse, profile, profile_json)))
 
 
 def launch(
-    program: Annotated[
-        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python script and its arguments.")
-    ],
+    program: Program,
     ranks: Annotated[
         int | None,
         typer.Option("--ranks", "-n", "-np", min=1, max=100_000, help="Ranks in all. Default: one per GPU."),
     ] = None,
-    module: Annotated[bool, typer.Option("--module", "-m", help="SCRIPT names a module.")] = False,
+    module: Module = False,
+    patch: Annotated[bool, typer.Option("--patch", help="Synchronize an unedited script's models.")] = False,
+    fuse: Fuse = False,
+    profile: Profile = False,
+    profile_json: ProfileJson = None,
     host_list: Annotated[
         str | None, typer.Option("--hosts", "-H", metavar="A:4,B:4", help="Hosts, with optional slots.")
     ] = None,
@@ -64,6 +89,7 @@ def launch(
         )
     if not module:
         _check_script(program[0])
+    extras = _extras(patch, fuse, profile, profile_json)
     if host_list is not None and hostfile:
         raise LaunchError("give --hosts or --hostfile, not both")
     hosts = read_file(hostfile) if hostfile else [] if host_list is None else parse_list(host_list)
@@ -88,6 +114,7 @@ def launch(
         job=os.getpid(),
         program=program,
         is_module=module,
+        extras=extras,
         folder=os.getcwd(),
         label=label and ranks > 1,
         log_folder=str(log_dir.absolute()) if log_dir else None,
@@ -105,6 +132,14 @@ def launch(
         print(shlex.join(command))
     else:
         raise typer.Exit(Supervisor(ranks, starter.carriers, grace).run(command, environment))
+
+
+def _extras(patch: bool, fuse: bool, profile: bool, profile_json: Path | None) -> Extras:
+    if fuse and not patch:
+        raise LaunchError("--fuse needs --patch. A script that converts its model passes fuse=True there")
+    if profile_json and not profile_json.parent.is_dir():  # now, and not when the training has ended
+        raise LaunchError(f"--profile-json: there is no folder {str(profile_json.parent)!r}")
+    return Extras(patch, fuse, profile, str(profile_json.absolute()) if profile_json else None)
 
 
 def _default_ranks(gpus: int, in_slurm: bool) -> int:

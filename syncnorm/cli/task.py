@@ -11,10 +11,20 @@ from typing import Literal, NamedTuple, Self
 REPORT = re.compile(rb"syncnorm: rank (\d+) on \S+ ended with code (\d+)([^\n]{0,60}) \(job (\d+)\)\n")
 
 
+class Extras(NamedTuple):
+    """What a rank does around the script."""
+
+    patch: bool = False
+    fuse: bool = False
+    profile: bool = False
+    profile_json: str | None = None
+
+
 class Task(NamedTuple):
     job: int  # marks this job's reports in the output
     program: list[str]  # a script or module, and its arguments
     is_module: bool
+    extras: Extras
     folder: str
     label: bool
     log_folder: str | None

@@ -65,7 +65,7 @@ def test_pinning_uses_cores_evenly(cores, ranks):
 
 
 def test_a_long_command_line_is_cut_into_words_that_linux_takes():
-    task = Task(1, [os.urandom(100).hex() for _ in range(2000)], *[None] * 11)
+    task = Task(1, [os.urandom(100).hex() for _ in range(2000)], *[None] * 12)
     assert max(map(len, task.encode())) < 2**17 and Task.decode(task.encode()) == task
 
 
