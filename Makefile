@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= runs
 
-.PHONY: demo test test-openmpi lint bench test-gpu bench-gpu
+.PHONY: demo test test-openmpi lint docs bench test-gpu bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/syncnorm launch -n 2 examples/train.py
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
 bench: $(VENV)/.dev
 	$(BIN)/syncnorm bench
 
@@ -39,7 +42,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 # Ultralytics asks for an OpenCV that needs a display's libraries. The dev extra has what its models need.
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[mpich,examples,bench,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[mpich,examples,bench,docs,dev]"
 	$(BIN)/python -m pip install --quiet --no-deps ultralytics
 	touch $@ $(VENV)/.demo
 

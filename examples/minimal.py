@@ -24,4 +24,4 @@ for _ in range(20):
 
 # The losses differ. The statistics are the same on every rank.
 mean = network[1].running_mean[0]
-print(f"rank {world.rank} of {world.size}: loss {loss.item():.4f}, moving mean {mean:.8f}")
+print(f"rank {world.rank} of {world.size}: loss {loss.item():.4f}, running mean {mean:.8f}")

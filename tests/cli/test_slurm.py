@@ -142,6 +142,6 @@ def test_the_time_limits_warning_stops_training_and_one_rank_resumes(slurm, tmp_
 
 def test_plain_srun_without_pmi_is_an_error_with_its_fix(slurm):
     job = slurm("srun", "--ntasks=2", "--mpi=none", sys.executable, ROOT / "examples/minimal.py")
-    assert job.returncode and "moving mean" not in job.stdout, job.stdout
+    assert job.returncode and "running mean" not in job.stdout, job.stdout
     # Open MPI 4 stops inside MPI_Init, with a message of its own.
     assert "--mpi=pmi" in job.stdout or "SLURM's PMIx support" in job.stdout, job.stdout

@@ -28,7 +28,7 @@ def train(monkeypatch):
 
 def test_minimal_ranks_differ_in_loss_and_agree_in_statistics():
     job = run([*LAUNCH, "-n", 2, EXAMPLES / "minimal.py"], timeout=280)
-    losses, means = zip(*re.findall(r"of 2: loss (\S+), moving mean (\S+)", job.stdout), strict=True)
+    losses, means = zip(*re.findall(r"of 2: loss (\S+), running mean (\S+)", job.stdout), strict=True)
     assert job.returncode == 0 and len(set(losses)) == 2 and len(set(means)) == 1, job.stdout
 
 
