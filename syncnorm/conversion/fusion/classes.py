@@ -21,7 +21,7 @@ def methods(cls: Any) -> dict[str, FunctionType]:
     special = any(
         {"__new__", "__init_subclass__"} & {*vars(base)} for base in {*cls.__mro__} - {object, Generic}
     )
-    if special or cls.__module__ == nn.utils.parametrize.__name__:
+    if special or cls.__name__ == f"Parametrized{cls.__bases__[0].__name__}":
         raise source.Unfusable("belongs to a class that cannot safely be derived from")
     own = {name for name, _ in inspect.getmembers_static(cls, inspect.isfunction)} - {*dir(nn.Module)}
     found, names = {}, ["forward"]

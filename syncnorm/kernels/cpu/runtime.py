@@ -115,7 +115,8 @@ def team_member() -> Callable[[Any], None]:
 
 
 # Read at import, since the files may be upgraded while a job that has yet to compile something runs.
-_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].glob("**/*.py")))))
+_FILES = sorted(file for folder in Path(__file__).parents[:2] for file in folder.glob("*.py"))
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES)))
 _PROCESSOR = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 _TARGET = numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES, _PROCESSOR, _HAS_TEAM
 
