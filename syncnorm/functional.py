@@ -1,7 +1,5 @@
 """The layers as functions."""
 
-import operator
-import sys
 from typing import Any
 
 import torch
@@ -63,8 +61,4 @@ def _member(process_group: Any) -> Member:
         return functional_member(process_group)
     from syncnorm.batchnorm import traced
 
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is None or not isinstance(process_group, mpi.Comm):
-        return traced.constant_member(process_group, None, 0)
-    # torch 2.11 cannot take an mpi4py communicator as a constant. `index` keeps its handle static.
-    return traced.constant_member(None, operator.index(process_group.handle), id(process_group))
+    return traced.compiled_member(process_group)

@@ -5,6 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import syncnorm
+from tests.support.reference import check, draw, make_layer
 
 
 def gradients(function, x, layer):
@@ -44,3 +45,83 @@ def test_inductor_keeps_the_layers_in_program_order():
     with syncnorm.profile() as report:
         run(torch.randn(8, 4))
     assert [row.name for row in report.rows if row.calls] == ["a", "b"]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """A backend, and the graphs that it is given, with the CPU standing for the device that has graphs."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    def record(graph, _):
+        seen.append([node for node in graph.graph.nodes if str(node.target).startswith("syncnorm")])
+        return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+    seen = []
+    torch.compiler.reset()
+    monkeypatch.setattr("syncnorm.batchnorm.traced.GRAPHED_DEVICE", "cpu")
+    return aot_autograd(fw_compiler=record), seen
+
+
+def cuts(nodes):
+    return [torch.Tag.cudagraph_unsafe in node.target.tags for node in nodes]
+
+
+def test_a_cuda_graph_is_cut_only_where_the_host_has_a_say(graphs):
+    (backend, seen), layer, x = graphs, make_layer(4, activation="relu"), torch.randn(3, 4)
+    run = torch.compile(layer, backend=backend, fullgraph=True)
+    check(layer, draw([(3, 4)], residual=True), "cpu", run=run)
+    assert [cuts(nodes) for nodes in seen] == [[False], [False]]
+    run(x)
+    with syncnorm.local():
+        run(x)
+    assert [cuts(nodes) for nodes in seen[2:]] == [[False], [False], [True], [True]]
+
+
+def test_a_replayable_graph_is_not_reused_once_torch_distributed_has_started(graphs):
+    (backend, seen), x = graphs, torch.randn(3, 4)
+    run = torch.compile(make_layer(4), backend=backend, fullgraph=True)
+    run(x), run(x)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        run(x)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len(seen) == 4  # two directions, twice
+
+
+def test_instances_share_a_graph_and_pass_it_the_integer_that_keys_their_cuda_graphs(graphs):
+    backend, seen = graphs
+    for layer in make_layer(4), make_layer(4):
+        torch.compile(layer, backend=backend, fullgraph=True)(torch.randn(3, 4))
+    (node,), _ = seen
+    assert isinstance(node.args[5].meta["val"], torch.SymInt)
+
+
+@pytest.mark.parametrize(
+    ("activation", "slope"), [(None, 0), ("relu", 0), ("relu6", 0), ("leaky_relu", 0.2), ("leaky_relu", -0.5)]
+)
+def test_compiled_gates_are_read_off_the_output(activation, slope):
+    layer = make_layer(4, activation=activation, negative_slope=slope)
+    layer.weight.data *= 4
+    torch.compiler.reset()
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    check(layer, draw([(3, 4, 7)], residual=True, masked=True), "cpu", run=run)
+
+
+def test_inductor_hands_over_a_convolutions_output_in_its_own_layout(monkeypatch):
+    from syncnorm.batchnorm import operators
+
+    def plan_for(tensors, options, original=operators.plan_for):
+        layouts.append(tensors[0].is_contiguous(memory_format=torch.channels_last))
+        return original(tensors, options)
+
+    convolutions = torch.nn.ModuleList(torch.nn.Conv2d(128, 128, 1) for _ in range(2))
+    layer, x, layouts = make_layer(128, activation="relu"), torch.randn(2, 128, 5, 5), []
+
+    def block(x):
+        return convolutions[1](layer(convolutions[0](x), x))
+
+    expected = gradients(block, x, layer)
+    monkeypatch.setattr(operators, "plan_for", plan_for)
+    torch.testing.assert_close(gradients(torch.compile(block), x, layer), expected, rtol=1e-4, atol=1e-4)
+    assert layouts == [True, True]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -34,3 +35,9 @@ def activate(x: Tensor, activation: str | None, slope: float) -> Tensor:
     if activation is None:
         return x
     return F.leaky_relu(x, slope) if activation == "leaky_relu" else FUNCTIONS[activation](x)
+
+
+def closed_gates(dy: Tensor, y: Tensor, activation: str, slope: float) -> Tensor:
+    """The gradient before a ReLU, a ReLU6 or a leaky ReLU whose slope is not negative, from its output."""
+    closed = (y <= 0) | (y >= 6) if activation == "relu6" else y <= 0
+    return torch.where(closed, dy * slope if slope else 0, dy)

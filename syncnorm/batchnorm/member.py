@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
 
 from syncnorm import _compat, comm
 from syncnorm.batchnorm.scope import Span
@@ -17,7 +18,7 @@ _DEEPEST = 12  # parts of a path that ranks compare
 _MOST_EXCHANGES = 256
 
 _numbers = itertools.count()
-_by_number: "weakref.WeakValueDictionary[int, Member]" = weakref.WeakValueDictionary()
+numbered: "weakref.WeakValueDictionary[int, Member]" = weakref.WeakValueDictionary()
 
 
 class Exchanges:
@@ -42,23 +43,13 @@ class Member:
             comm.check_group(process_group)
         self.process_group, self.path, self._kind = process_group, path, kind
         self.number = next(_numbers)
-        # A tensor, so that one compiled graph serves every instance of a block.
-        with torch.inference_mode(False), _compat.without_dispatch_modes():
-            self.key = torch.tensor(self.number, device="cpu")
+        self.key = DynamicInt(self.number)  # so that one compiled graph serves every instance of a block
         # While `recompute_stats` runs, each call's saved state goes here and no buffer is updated.
         self.collected: list[Tensor] | None = None
         self.idle = False  # this rank has run out of batches, and adds nothing to the statistics
         self.local_spans: list[Span] = []
         self.met: dict[comm.Group, Exchanges] = {}
-        _by_number[self.number] = self
-
-    @staticmethod
-    def numbered(number: int) -> "Member":
-        return _by_number[number]
-
-    @staticmethod
-    def alive() -> list["Member"]:
-        return list(_by_number.values())
+        numbered[self.number] = self
 
     def name(self) -> str:
         return self.path or self._kind

@@ -16,22 +16,26 @@ from torch.library import custom_op
 
 from syncnorm import _compat, kernels, tracing
 from syncnorm.batchnorm import profiling
+from syncnorm.batchnorm.activations import activate, closed_gates
 from syncnorm.batchnorm.checks import Settings, Tensors
-from syncnorm.batchnorm.member import Member
+from syncnorm.batchnorm.member import Member, numbered
 from syncnorm.batchnorm.moments import moments_of, update_running
-from syncnorm.batchnorm.plan import NO_BUFFERS, Plan, gate_words, plan_for, without_positions
+from syncnorm.batchnorm.plan import NO_BUFFERS, Plan, plan_for, without_positions
 from syncnorm.comm import resolve
 from syncnorm.kernels.batchnorm import CURVED, GATED
 
-# The operators decide on the host whom to exchange with, so a replayed CUDA graph must leave them out.
-_ON_HOST = (torch.Tag.cudagraph_unsafe,)
-_ALONE = -1
+# Otherwise Inductor would copy each channels-last convolution's output back to the layout of eager mode.
+_ANY_LAYOUT = torch.Tag.flexible_layout
 
 
-def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> Tensor:
-    y, updating, saved, *_ = forward(
-        *tensors[:5], None if member is None else member.key, *settings[2:5], None
-    )
+def batch_norm(tensors: Tensors, settings: Settings, member: Member | None, replayable: bool) -> Tensor:
+    """A `replayable` call does nothing on the host that a CUDA graph of it would miss."""
+    if settings.slope < 0 and tensors[3] is not None:  # backward could not read the gates off the output
+        y = batch_norm(tensors, settings._replace(activation=None, slope=0.0), member, replayable)
+        return activate(y, settings.activation, settings.slope)
+    number = None if member is None else member.key
+    forward = FORWARD[replayable]
+    y, updating, saved, *_ = forward(*tensors[:5], number, *settings[2:5], replayable, None)
     update_running(tensors[5:], moments_of(saved, settings.eps), updating, settings)
     return y
 
@@ -46,18 +50,13 @@ def _keep_program_order() -> None:
 
 def _chain_exchanges(graph: torch.fx.Graph) -> None:
     """Passes each operator the last and smallest result of the one before, so that none can overtake."""
-    ours = torch.ops.syncnorm.sync_batch_norm.default, torch.ops.syncnorm.sync_batch_norm_backward.default
-    for before, node in pairwise([node for node in graph.nodes if node.target in ours]):
+    ours = [node for node in graph.nodes if str(node.target).startswith("syncnorm.batch_norm_")]
+    for before, node in pairwise(ours):
         last = len(before.meta["val"]) - 1
         with graph.inserting_after(before):
             result = graph.call_function(operator.getitem, (before, last))
         result.meta["val"] = before.meta["val"][last]
         node.update_arg(len(node.args) - 1, result)
-
-
-def _member(key: Tensor | None) -> Member | None:
-    number: Any = _ALONE if key is None else key.tolist()
-    return None if number == _ALONE else Member.numbered(number)
 
 
 def _plan(
@@ -76,104 +75,106 @@ def _plan(
     return plan if profiling.run is None else profiling.ObservedPlan(plan, member), addresses
 
 
-@custom_op("syncnorm::sync_batch_norm", mutates_args=(), tags=_ON_HOST)
-def forward(
+def _forward(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
     mask: Tensor | None,
-    key: Tensor | None,
+    number: int | None,
     eps: float,
     activation: str | None,
     slope: float,
+    replayable: bool,
     after: Tensor | None,
 ) -> list[Tensor]:
-    """y, whether to update buffers, the saved state, the key that backward exchanges under, and any gates."""
-    member = _member(key)
+    """y, whether to update buffers, the saved state and, unless `replayable`, whether it was exchanged."""
+    member = None if number is None else numbered[number]
     tensors: Tensors = x, weight, bias, residual, mask, *NO_BUFFERS
     if member is not None and member.idle:
         tensors = without_positions(tensors)
     plan, addresses = _plan(tensors, member, True, eps, activation, slope)
     exchanges = None if member is None else plan.exchanges_of(member)
-    y, saved, gates = plan.forward(exchanges, tensors, addresses, False, True)
+    y, saved, _ = plan.forward(exchanges, tensors, addresses, False, True)
     if member is not None and member.collected is not None:
         member.collected.append(saved.clone())
     updating = member is not None and member.collected is None and not tracing.in_backward()
-    member_key = torch.full((), member.number if member and exchanges else _ALONE, device="cpu")
-    results = [y, x.new_full((), updating, dtype=torch.bool), saved, member_key]
-    return results if gates is None else [*results, gates]
+    return _results(y, updating, saved, None if replayable else exchanges is not None)
 
 
-@forward.register_fake
-def _fake_forward(x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> list[Tensor]:
+def _results(y: Tensor, updating: bool, saved: Tensor, exchanged: bool | None) -> list[Tensor]:
+    results = [y, y.new_full((), updating, dtype=torch.bool), saved]
+    return results if exchanged is None else [*results, torch.full((), exchanged, device="cpu")]
+
+
+def _fake_forward(x: Tensor, *arguments: Any) -> list[Tensor]:
     _keep_program_order()
-    gated = residual is not None and rest[3] in GATED
-    return [
-        torch.empty_like(x),
-        x.new_empty((), dtype=torch.bool),
-        x.new_empty(1 + 4 * x.shape[1], dtype=torch.float64),
-        torch.empty((), dtype=torch.int64, device="cpu"),
-        *([x.new_empty(gate_words(x), dtype=torch.int64)] if gated else []),
-    ]
+    saved, replayable = x.new_empty(1 + 4 * x.shape[1], dtype=torch.float64), arguments[-2]
+    return _results(torch.empty_like(x), True, saved, None if replayable else True)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, weight, bias, residual, mask, _, eps, activation, slope, _ = inputs
-    _, _, saved, member_key, *gates = output
-    reread = residual if activation in CURVED else None
-    ctx.save_for_backward(x, weight, bias, mask, saved, member_key, gates[0] if gates else None, reread)
+    x, weight, bias, residual, mask, ctx.number, ctx.eps, ctx.activation, ctx.slope, ctx.replayable, _ = (
+        inputs
+    )
+    y, _, saved, *exchanged = output
+    # The kernels' own gates are bits in x's order in memory, which Inductor may change before backward.
+    gated = y if residual is not None and ctx.activation in GATED else None
+    reread = residual if ctx.activation in CURVED else None
+    ctx.save_for_backward(gated, x, weight, bias, reread, mask, saved, *exchanged or [None])
     ctx.mark_non_differentiable(*output[1:])
-    ctx.options = residual is not None, eps, activation, slope
-    # A residual that nothing gates gets dy itself, which an operator may not return.
-    ctx.gated = activation is not None or mask is not None
 
 
 def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-    needed, dy = ctx.needs_input_grad, gradients[0]
-    wanted = [*needed[:3], needed[3] and ctx.gated]
-    results = iter(_backward(dy, wanted, *ctx.options, *ctx.saved_tensors, None))
+    gated, *tensors = ctx.saved_tensors
+    needed, dy, activation, (reread, mask) = ctx.needs_input_grad, gradients[0], ctx.activation, tensors[3:5]
+    if gated is not None:  # Inductor fuses this with the sum that dy usually is
+        dy, activation = closed_gates(dy, gated, activation, ctx.slope), None
+    wanted = [*needed[:3], needed[3] and reread is not None]
+    options = ctx.number, ctx.eps, activation, ctx.slope
+    results = iter(_BACKWARD[ctx.replayable](dy, wanted, *tensors, *options, None))
     dx, dweight, dbias, dresidual = (next(results) if want else None for want in wanted)
-    return dx, dweight, dbias, dy if needed[3] and not ctx.gated else dresidual, *[None] * 6
+    if needed[3] and reread is None:
+        dresidual = dy if mask is None else dy.where(mask.unsqueeze(1), 0)
+    return dx, dweight, dbias, dresidual, *[None] * 7
 
 
-@custom_op("syncnorm::sync_batch_norm_backward", mutates_args=(), tags=_ON_HOST)
 def _backward(
     dy: Tensor,
     wanted: list[bool],
-    residual: bool,
-    eps: float,
-    activation: str | None,
-    slope: float,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
+    residual: Tensor | None,
     mask: Tensor | None,
     saved: Tensor,
-    member_key: Tensor,
-    gates: Tensor | None,
-    reread: Tensor | None,
+    exchanged: Tensor | None,
+    number: int | None,
+    eps: float,
+    activation: str | None,
+    slope: float,
     after: Tensor | None,
 ) -> list[Tensor]:
     """The `wanted` ones of the gradients of x, weight, bias and residual."""
-    member = _member(member_key)
-    plan, _ = _plan(
-        (x, weight, bias, x if residual else None, mask, *NO_BUFFERS), member, True, eps, activation, slope
-    )
+    member, group = None if number is None else numbered.get(number), None
+    if number is not None and (exchanged is None or exchanged):
+        group = resolve(member and member.process_group)
+    if group and not member:
+        raise RuntimeError("a compiled batch norm was deleted before its backward: keep the model until then")
+    plan, _ = _plan((x, weight, bias, residual, mask, *NO_BUFFERS), member, True, eps, activation, slope)
     if (saved.shape, saved.dtype, saved.device) != ((1 + 4 * x.shape[1],), torch.float64, x.device):
         raise RuntimeError(
             "the statistics that batch norm saved came back with another size, dtype or device"
         )
-    group = member and resolve(member.process_group)
     exchanges = member.met.get(group) or member.meet(group, x.device) if member and group else None
-    gradients = plan.backward(exchanges, dy, x, mask, saved.contiguous(), gates, tuple(wanted), reread)
+    gradients = plan.backward(exchanges, dy, x, mask, saved.contiguous(), None, tuple(wanted), residual)
     return [gradient for gradient in gradients if gradient is not None]
 
 
-@_backward.register_fake
-def _fake_backward(dy: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+def _fake_backward(
+    dy: Tensor, wanted: list[bool], x: Tensor, weight: Any, bias: Any, *_: Any
+) -> list[Tensor]:
     _keep_program_order()
-    x, weight, bias = arguments[4:7]
     return [
         torch.empty_like(x) if like is x else like.new_empty(like.shape)
         for like, want in zip((x, weight, bias, x), wanted, strict=True)
@@ -185,8 +186,16 @@ def _refuse(*_: Any) -> NoReturn:
     raise RuntimeError("batch norm's compiled backward has no derivative; for higher ones, do not compile")
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_autograd(_refuse)
+FORWARD, _BACKWARD = {}, {}
+for _replayable, _place in (True, "replayable"), (False, "on_host"):
+    _tags = (_ANY_LAYOUT,) if _replayable else (_ANY_LAYOUT, torch.Tag.cudagraph_unsafe)
+    _first = custom_op(f"syncnorm::batch_norm_forward_{_place}", _forward, mutates_args=(), tags=_tags)
+    _first.register_fake(_fake_forward)
+    _first.register_autograd(_differentiate, setup_context=_save)
+    _second = custom_op(f"syncnorm::batch_norm_backward_{_place}", _backward, mutates_args=(), tags=_tags)
+    _second.register_fake(_fake_backward)
+    _second.register_autograd(_refuse)
+    FORWARD[_replayable], _BACKWARD[_replayable] = _first, _second
 
 
 @custom_op("syncnorm::quantized_batch_norm", mutates_args=())

@@ -42,11 +42,6 @@ def group_of(member: Member) -> Group | None:
     return group
 
 
-def gate_words(x: Tensor) -> int:
-    """The int64 words that tell backward where the activation closed, if a residual was added."""
-    return x.numel() // 64 + 2
-
-
 def without_positions(tensors: Tensors) -> Tensors:
     """The call of a rank that has run out of batches, with all of its input masked."""
     x = tensors[0]
@@ -94,7 +89,7 @@ class Plan:
         self.kernels: Kernels = kernels.load("batchnorm", x.device).Kernels(variant, *shape, x.device)
         self.differentiable = x.dtype != torch.int8
         self._centred = x.dtype == torch.float64  # its sums are always taken about the mean
-        self._gate_words = gate_words(x) if variant.gate == "stored" else 0
+        self._gate_words = x.numel() // 64 + 2 if variant.gate == "stored" else 0
 
         fitting = [layout.fits(one, self.kernels.alignment) for one in (x, residual) if one is not None]
         # Whether a kernel can update the buffers where they are.

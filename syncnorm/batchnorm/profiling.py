@@ -13,7 +13,7 @@ from torch.profiler import record_function
 
 from syncnorm import comm
 from syncnorm.batchnorm.checks import Tensors
-from syncnorm.batchnorm.member import Exchanges, Member
+from syncnorm.batchnorm.member import Exchanges, Member, numbered
 from syncnorm.batchnorm.moments import Moments, batch_moments, moments_of
 from syncnorm.batchnorm.plan import Plan
 from syncnorm.batchnorm.report import Report, Row
@@ -93,7 +93,7 @@ class _Run:
 
     def note_layers(self) -> None:
         """Done during the run too, since the model may be gone by its end."""
-        self.paths |= dict.fromkeys(member.path for member in Member.alive() if member.path)
+        self.paths |= dict.fromkeys(member.path for member in list(numbered.values()) if member.path)
 
     def fill(self, report: Report) -> None:
         on_its_way = any(record.kernels.is_running() for record in self.records.values())

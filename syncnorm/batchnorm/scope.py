@@ -27,9 +27,11 @@ class _Block:
     def __init__(self) -> None:
         self.backward, self.context = _compat.backward_id(), tracing.checkpoint_context()
         self.span = Span(_compat.next_node_number())
+        open_blocks.append(self)
 
     def close(self) -> None:
         self.span.stop = _compat.next_node_number()
+        open_blocks.remove(self)
 
 
 class _Current(threading.local):
@@ -37,6 +39,7 @@ class _Current(threading.local):
 
 
 current = _Current()
+open_blocks: list[_Block] = []  # of all threads; torch.compile does not notice a change to `current`
 
 
 @contextmanager

@@ -4,6 +4,7 @@ A call that needs no other rank is spelled in torch's own operators, which every
 torch.compile, and for other ranks, batch statistics become one opaque operator per direction.
 """
 
+import operator
 import sys
 from typing import Any
 
@@ -13,12 +14,15 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
 from syncnorm import _compat, tracing
-from syncnorm.batchnorm import operators
+from syncnorm.batchnorm import operators, scope
 from syncnorm.batchnorm.activations import activate
 from syncnorm.batchnorm.checks import Settings, Tensors, check_call
-from syncnorm.batchnorm.member import Member, functional_member
+from syncnorm.batchnorm.member import Member, functional_member, numbered
 from syncnorm.batchnorm.moments import batch_moments, update_running
 from syncnorm.batchnorm.plan import NO_BUFFERS, group_of
+from syncnorm.comm import resolve
+
+GRAPHED_DEVICE = "cuda"
 
 
 def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> Tensor:
@@ -27,9 +31,8 @@ def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> T
         check_call(tensors, settings)
     portable = tracing.is_exporting() or tracing.is_transformed()
     if torch.compiler.is_dynamo_compiling() and not portable:
-        # Such a graph may run inside `local()` or outside it.
         if settings.batch_statistics and not x.is_meta:
-            return operators.batch_norm(tensors, settings, member)
+            return operators.batch_norm(tensors, settings, member, _is_replayable(x, member))
         if x.dtype == torch.int8 and x.is_cpu:  # Inductor's C++ takes over three times as long as the kernel
             with torch.no_grad():
                 return operators.quantized(*tensors[:7], *settings[2:5])
@@ -45,14 +48,43 @@ def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> T
                 "Synchronized batch norm takes each rank's own part of the batch and whole parameters, "
                 "not a DTensor: pass x.to_local()."
             )
-        return operators.batch_norm(tensors, settings, member)
+        return operators.batch_norm(tensors, settings, member, False)
     elif member is not None and not (portable or tracing.is_recorded()) and tracing.in_backward():
         tensors = *tensors[:5], *NO_BUFFERS  # checkpointing's second run
     return _in_torch_operators(tensors, settings)
 
 
+def _is_replayable(x: Tensor, member: Member | None) -> bool:
+    """Whether a CUDA graph may hold this call. What is read here, the compiler checks again at each call."""
+    if x.device.type != GRAPHED_DEVICE or member is None:
+        return member is None
+    if scope.open_blocks or member.collected is not None or member.local_spans or member.lost:
+        return False
+    group, started = member.process_group, torch.distributed.group.WORLD is not None
+    return not _is_communicator(group) and _needs_no_host(group, x.device, started)
+
+
 @torch.compiler.assume_constant_result
-def constant_member(process_group: Any, mpi_handle: int | None, identity: int) -> Member:
+def _needs_no_host(process_group: Any, device: torch.device, started: bool) -> bool:
+    group = resolve(process_group)
+    return group is None or group.job.adds_on(device)
+
+
+def _is_communicator(process_group: Any) -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and isinstance(process_group, mpi.Comm)
+
+
+def compiled_member(process_group: Any) -> Member:
+    """`functional_member` under torch.compile."""
+    if not _is_communicator(process_group):
+        return _constant_member(process_group, None, 0)
+    # torch 2.11 cannot take an mpi4py communicator as a constant. `index` keeps its handle static.
+    return _constant_member(None, operator.index(process_group.handle), id(process_group))
+
+
+@torch.compiler.assume_constant_result
+def _constant_member(process_group: Any, mpi_handle: int | None, identity: int) -> Member:
     """Taking a communicator's `identity` makes a graph check it before it is reused."""
     if mpi_handle is not None:
         process_group = sys.modules["mpi4py.MPI"].Intracomm.fromhandle(mpi_handle)
@@ -61,7 +93,7 @@ def constant_member(process_group: Any, mpi_handle: int | None, identity: int) -
 
 @torch.compiler.assume_constant_result
 def _is_alone_when_exported(number: int) -> bool:
-    return group_of(Member.numbered(number)) is None
+    return group_of(numbered[number]) is None
 
 
 def _needs_other_ranks(x: Tensor, member: Member) -> bool:

@@ -211,7 +211,7 @@ def test_the_operators_keep_torchs_rules():
     x, residual = (torch.randn(2, 4, 8, 4).transpose(1, 3).requires_grad_() for _ in range(2))
     weight, bias = (torch.randn(4, requires_grad=True) for _ in range(2))
     outcome = torch.library.opcheck(
-        operators.forward, (x, weight, bias, residual, None, None, 1e-5, None, 0.0, None)
+        operators.FORWARD[False], (x, weight, bias, residual, None, None, 1e-5, None, 0.0, False, None)
     )
     assert set(outcome.values()) == {"SUCCESS"}
 
