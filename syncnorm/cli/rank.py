@@ -122,9 +122,8 @@ def divide_cores(task: Task, launch: Launch) -> None:
         os.sched_setaffinity(
             0, pinned_cores(sorted(cores, key=_topology), launch.local_rank, launch.local_size)
         )
-    if task.cores != "leave" and not placement.user_set_threads():
-        share = Fraction(len(cores), launch.local_size)
-        os.environ["OMP_NUM_THREADS"] = str(placement.thread_count(share, placement.threads_per_core()))
+    if task.cores != "leave" and (threads := placement.thread_count(Fraction(len(cores), launch.local_size))):
+        os.environ["OMP_NUM_THREADS"] = str(threads)
 
 
 def pinned_cores(cores: list[int], local_rank: int, local_size: int) -> list[int]:

@@ -1,11 +1,12 @@
 """The sequence of exchanges on one communicator, and the messages that MPI or Gloo adds in host memory.
 
 Allreduces of different lengths hang or crash MPI, Gloo and NCCL, so ranks that have diverged must still
-send the same length. They share a verified history, and the length of each allreduce is a function of that
-history alone: what followed the previous exchange before. A shorter message is padded to it. A longer one
-first sends that much, header included, and follows in full once the header has matched.
+send the same length. They take it from the history that they share: it is the longest message that has ever
+followed the previous exchange. A shorter message is padded to it. A longer one first sends that much, header
+included, and follows in full once the header has matched.
 """
 
+import copy
 import hashlib
 import os
 import struct
@@ -17,7 +18,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from syncnorm.comm import shutdown
 from syncnorm.comm.errors import DivergenceError, JobError, explain_divergence
@@ -25,12 +25,8 @@ from syncnorm.kernels.cuda import runtime
 
 HEADER = 4  # doubles in front of every payload
 FIRST_GUESS = HEADER + 8200  # a forward of 2,048 channels fits, so even a first step needs no second round
-PATIENCE = 16  # padded messages in a row, after which the shorter length becomes the prediction
 _PLACE_BYTES = 240
 _read_header = struct.Struct(f"{HEADER * 8}sd").unpack_from
-
-# From `local` and `total`, makes a call that adds all ranks' `local` into `total` and waits for that.
-HostLink = Callable[[np.ndarray, np.ndarray], Callable[[], object]]
 
 
 @dataclass(eq=False)
@@ -42,7 +38,6 @@ class Stop:
     serial: int = 0
     identity: tuple[str, str] = ("", "")  # the phase and the name, which the ranks compare
     next_length: int = 0  # 0 until something has followed it
-    padded: int = 0
 
     def describe(self) -> str:
         """Tells apart even layers of one name."""
@@ -55,15 +50,14 @@ class Stop:
         every t is the same, so all ranks see a mismatch at once. The sums are exact up to 2¹⁷ ranks.
         """
         digest = hashlib.blake2b(ascii((self.identity, self.length, self.serial)).encode(), digest_size=8)
-        number = int.from_bytes(digest.digest())
-        first, second = number % 2**18, (number >> 18) % 2**18
+        first, second = divmod(int.from_bytes(digest.digest()) % 2**36, 2**18)
         return tuple(float(ranks * term) for term in (first, first**2, second, second**2))
 
 
 class Channel:
     """A healthy exchange does nothing for the watchdog but set `count`, `waiting` and `thread`."""
 
-    link: Any
+    link: Any = None  # from `local` and `total`, makes a call that adds all ranks' `local` into `total`
 
     def __init__(self, members: tuple[int, ...], rank: int) -> None:
         self.members, self.rank = members, rank  # as the job numbers them
@@ -71,12 +65,11 @@ class Channel:
         self.waiting: Stop | None = None
         self.failure: JobError | None = None
         self._previous = Stop("the start")
-        self._longest = FIRST_GUESS
 
     def enter(self, stop: Stop) -> int:
         """The length that every rank sends next, wherever it is. The caller clears `waiting` afterwards."""
         if self.failure is not None:
-            raise type(self.failure)(*self.failure.args)
+            raise copy.copy(self.failure)
         if self.waiting is not None:
             raise JobError(
                 f"Two threads are in one group at once, in {self.waiting.place} and in {stop.place}. "
@@ -84,14 +77,8 @@ class Channel:
             )
         previous, self._previous = self._previous, stop
         self.count, self.waiting, self.thread = self.count + 1, stop, get_ident()
-        if previous.next_length == stop.length:
-            previous.padded = 0
-            return stop.length
-        predicted = previous.next_length or self._longest
-        self._longest = max(self._longest, stop.length)
-        previous.padded += 1
-        if stop.length > previous.next_length or previous.padded >= PATIENCE:
-            previous.next_length, previous.padded = stop.length, 0
+        predicted = previous.next_length or FIRST_GUESS
+        previous.next_length = max(previous.next_length, stop.length)
         return predicted
 
     def close(self, reason: str) -> None:
@@ -117,12 +104,12 @@ class HostMessage:
         with torch.inference_mode(False):
             memory = torch.zeros(2, row, dtype=torch.float64, device="cpu", pin_memory=pinned)
             memory = memory[:, HEADER : HEADER + stop.length]
-            self._local_values, self._total_values = memory[0, HEADER:], memory[1, HEADER:]
+            self.values, self.sums = memory[:, HEADER:]
             if stream is not None:
                 # This copy also tells torch not to reuse the pinned memory until the stream is done with it.
-                self._total_values = self._total_values.to(stream.device, non_blocking=True, copy=True)
-                self._upload = runtime.uploader(self._total_values, memory[1, HEADER:], stream.cuda_stream)
-        self.local, self.total = self._local_values.data_ptr(), self._total_values.data_ptr()
+                self.sums = self.sums.to(stream.device, non_blocking=True, copy=True)
+                self._upload = runtime.uploader(self.sums, memory[1, HEADER:], stream.cuda_stream)
+        self.local, self.total = self.values.data_ptr(), self.sums.data_ptr()
         self._local, self._total = memory.numpy()
         self._local[:HEADER] = stop.header()
         self._received = self._total.data
@@ -152,14 +139,9 @@ class HostMessage:
     def first(self) -> float:
         return float(self._total[HEADER])
 
-    def sum(self, values: Tensor) -> Tensor:
-        self._local_values.copy_(values)
-        self.allreduce()
-        return self._total_values.clone()
-
     def _send_resized(self, length: int) -> bool:
         """Sends `length` doubles, as all ranks do. True if the whole message must still follow."""
-        local, total = np.zeros(length), np.empty(length)
+        local, total = np.zeros((2, length))
         shared = min(length, self._stop.length)
         local[:shared] = self._local[:shared]
         self._channel.link(local, total)()
@@ -170,10 +152,9 @@ class HostMessage:
         """Every rank gets here in the same exchange, so they can tell each other where they are."""
         channel = self._channel
         self._total[:] = np.nan
-        texts = np.zeros((len(channel.members), _PLACE_BYTES))
+        texts, gathered = np.zeros((2, len(channel.members), _PLACE_BYTES))
         mine = self._stop.describe().encode(errors="replace")[-_PLACE_BYTES:]
         texts[channel.members.index(channel.rank), : len(mine)] = list(mine)
-        gathered = np.empty_like(texts)
         channel.link(texts.ravel(), gathered.ravel())()
         places = (row.astype(np.uint8).tobytes().rstrip(b"\0").decode(errors="replace") for row in gathered)
         channel.failure = DivergenceError(explain_divergence(dict(zip(channel.members, places, strict=True))))
@@ -181,9 +162,9 @@ class HostMessage:
         raise channel.failure
 
 
-def wait_yielding(start: Callable[[], Any]) -> None:
+def wait_yielding(start: Callable[..., Any], *buffers: object) -> None:
     """Starts an MPI request and waits. Unlike MPI's own wait, this gives the core to the other ranks."""
-    done, sleep_from = start().Test, time.monotonic() + 0.02
+    done, sleep_from = start(*buffers).Test, time.monotonic() + 0.02
     while not done():
         if time.monotonic() < sleep_from:
             os.sched_yield()

@@ -1,25 +1,56 @@
 """Messages that are added on the device, by NCCL. The host never waits, so the device checks the header."""
 
+import ctypes
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from syncnorm import _compat
 from syncnorm.comm import shutdown
 from syncnorm.comm.channel import HEADER, Channel, Stop
+from syncnorm.comm.environment import order_nccl_launches
+from syncnorm.comm.errors import explain_divergence
 from syncnorm.kernels.cuda.message import COMPLETED, CULPRIT, checker
-from syncnorm.kernels.cuda.runtime import lasting_zeros
+from syncnorm.kernels.cuda.runtime import lasting_zeros, load_cupy
 
 # Every exchange starts with an allreduce of this many doubles, which hold a forward of 1,024 channels. A
 # predicted length would not do: one rank may replay a CUDA graph while another runs the same layers eagerly.
 FRAME = HEADER + 4100
 
-DeviceLink = Callable[[Tensor], object]  # adds in place, in the order of the current stream
+
+class NcclLink:
+    """A communicator of our own. A torch process group spends longer on each call than a layer does."""
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, device: torch.device, patience: timedelta
+    ) -> None:
+        order_nccl_launches()
+        load_cupy()
+        from cupy.cuda import nccl  # finds the library that torch has loaded
+
+        if rank == 0:
+            store.set("id", nccl.get_unique_id())
+        store.wait(["id"], patience)
+        self._index, self._operation = device.index, (nccl.NCCL_FLOAT64, nccl.NCCL_SUM)
+        with torch.cuda.device(device):
+            self.communicator = nccl.NcclCommunicator(size, store.get("id"), rank)
+            # Never collected: tearing it down at exit would wait for every CUDA graph that uses it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.communicator))
+            # NCCL connects the ranks at a first allreduce, which must not fall among DDP's kernels.
+            self(torch.zeros(FRAME, dtype=torch.float64, device=device))
+            torch.cuda.current_stream().synchronize()
+
+    def __call__(self, values: Tensor) -> None:
+        """Adds in place, in the order of the current stream."""
+        address, stream = values.data_ptr(), _compat.current_raw_stream(self._index)
+        self.communicator.allReduce(address, address, values.numel(), *self._operation, stream)
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
@@ -32,8 +63,6 @@ class DeviceChannel(Channel):
 
     The watchdog reads them with no CUDA call, which another thread's graph capture would not survive.
     """
-
-    link: DeviceLink
 
     def __init__(self, members: tuple[int, ...], rank: int, device: torch.device) -> None:
         super().__init__(members, rank)
@@ -77,7 +106,7 @@ class DeviceChannel(Channel):
 
     def close(self, reason: str) -> None:
         """Waits for the device's last verdict. If it is bad, the watchdog ends the job meanwhile."""
-        while (self.progress()[1] or self.late_mismatch()) and not shutdown.exit_code:
+        while (self.progress()[1] or self._seen[CULPRIT]) and not shutdown.exit_code:
             time.sleep(0.01)
         super().close(reason)
 
@@ -86,9 +115,17 @@ class DeviceChannel(Channel):
         queued = (entry for entry in self._unfinished.copy() if entry[0] > completed)
         return next(queued, super().progress())
 
-    def late_mismatch(self) -> Stop | None:
-        """Where the ranks diverged, which the host did not wait to see."""
-        return self._stops[serial] if (serial := self._seen[CULPRIT]) else None
+    def fault(self) -> str | None:
+        """What the host does not wait to see."""
+        if serial := self._seen[CULPRIT]:
+            return explain_divergence({self.rank: self._stops[serial].describe()})
+        try:
+            if isinstance(self.link, NcclLink):
+                self.link.communicator.check_async_error()
+        except RuntimeError as error:
+            stop = self.progress()[1]
+            return f"NCCL failed{f' in {stop.place}' if stop else ''}: {error}. A rank or a link is down."
+        return None
 
 
 class DeviceMessage:
@@ -105,9 +142,9 @@ class DeviceMessage:
         with torch.inference_mode(False):
             self._buffer = lasting_zeros(max(stop.length, FRAME), torch.float64, channel.device)
             self._buffer[:HEADER].copy_(staged, non_blocking=True)
-            self._values = self._buffer[HEADER : stop.length]
+            self.values = self.sums = self._buffer[HEADER : stop.length]
         self._check = channel.checker(stop, self._buffer)
-        self.local = self.total = self._values.data_ptr()
+        self.local = self.total = self.values.data_ptr()
 
     def open(self) -> Self:
         self._channel.follow_stream()
@@ -129,9 +166,4 @@ class DeviceMessage:
             channel.waiting = None
 
     def first(self) -> float:
-        return self._values[0].item()
-
-    def sum(self, values: Tensor) -> Tensor:
-        self._values.copy_(values)
-        self.allreduce()
-        return self._values.clone()
+        return self.values[0].item()

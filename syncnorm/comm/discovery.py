@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from syncnorm.comm import mpi, shutdown
 from syncnorm.comm.distributed import TorchJob
-from syncnorm.comm.environment import detect_launch, has_exported, is_worker
+from syncnorm.comm.environment import EXPORTED, detect_launch, is_worker
 from syncnorm.comm.errors import JobError
 from syncnorm.comm.job import Job
 
@@ -25,8 +25,9 @@ class Unreachable(JobError):
 
 
 def in_worker() -> bool:
-    forked = shutdown.owner not in (0, os.getpid())
-    return forked or get_worker_info() is not None or (is_worker() and not dist.is_initialized())
+    return (
+        shutdown.is_forked() or get_worker_info() is not None or (is_worker() and not dist.is_initialized())
+    )
 
 
 def _refuse_worker() -> None:
@@ -70,7 +71,7 @@ def automatic_transport() -> str | None:
         if None in mpi_jobs and torch_size <= len(mpi_jobs[None].ranks):
             return "mpi"
         # A scheduler need not speak this MPI's PMI, but a process group that spans the job works.
-        untried = launch.launcher in ("srun", "pals", "pmix") and not has_exported()
+        untried = launch.launcher in ("srun", "pals", "pmix") and EXPORTED not in os.environ
         return "torch" if torch_size > launch.size or (untried and torch_size == launch.size > 1) else "mpi"
     if torch_size > 1 or launch.size > 1:
         return "torch"
@@ -95,7 +96,7 @@ def current_job() -> Job | None:
     global _had_process_group
     name = forced or transport(chosen or "auto")
     _had_process_group |= dist.is_initialized()
-    if _had_process_group and has_exported() and not (dist.is_initialized() or chosen or forced):
+    if _had_process_group and EXPORTED in os.environ and not (dist.is_initialized() or chosen or forced):
         name = name and "torch"  # a script for torchrun has ended its job, and its ranks go their own ways
     if name != "torch":
         return mpi_job() if name else None

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 from syncnorm.comm.errors import JobError
 
-TORCH_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _OWNER = "SYNCNORM_RANK_OWNER"  # the process that is the rank
-_EXPORTED = "SYNCNORM_EXPORTED"  # the RANK and WORLD_SIZE that were copied from an MPI launcher's
+EXPORTED = "SYNCNORMEXPORTED"  # the RANK and WORLD_SIZE that were copied from an MPI launcher's
 
 # The innermost launcher comes first: mpirun may start torchrun, and srun may start either.
 # Each row: the variable that gives it away, then those for rank, size, local rank and local size.
-_TORCH = " ".join(TORCH_PLACE)
+_TORCH = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE"
 _OPEN_MPI = " ".join(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
 _VARIABLES = {
     "torchrun": f"TORCHELASTIC_RUN_ID {_TORCH}",
@@ -56,7 +55,7 @@ def detect_launch(environ: Mapping[str, str] = os.environ) -> Launch:
             continue
         rank, size, local_rank, local_size = (_number(environ, name) for name in fields)
         # Images and schedulers export WORLD_SIZE=1, which must not hide the launcher behind it.
-        if launcher == "env" and (size <= 1 or environ.get(_EXPORTED) == f"{rank} {size}"):
+        if launcher == "env" and (size <= 1 or environ.get(EXPORTED) == f"{rank} {size}"):
             continue
         if launcher == "srun":  # as in "4(x2),3"
             runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
@@ -74,15 +73,11 @@ def _number(environ: Mapping[str, str], name: str) -> int:
     return int(text)
 
 
-def torchrun_variables(launch: Launch, node: int, address: str, port: int) -> dict[str, str]:
-    """What torchrun would have told a rank that an MPI launcher started."""
-    names = [*TORCH_PLACE, "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT", _EXPORTED]
-    values = [*launch[1:], node, address, port, f"{launch.rank} {launch.size}"]
-    return dict(zip(names, map(str, values), strict=True))
-
-
-def has_exported() -> bool:
-    return _EXPORTED in os.environ
+def torchrun_variables(launch: Launch, *master: object) -> dict[str, str]:
+    """What torchrun tells a rank. Under an MPI launcher, `master` is the node's number, a host and a port."""
+    names = [*_TORCH.split(), "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT", EXPORTED]
+    values = [*launch[1:], *master, f"{launch.rank} {launch.size}"] if master else launch[1:]
+    return dict(zip(names, map(str, values), strict=False))
 
 
 def order_nccl_launches() -> None:
@@ -92,7 +87,8 @@ def order_nccl_launches() -> None:
 
 def claim_rank() -> None:
     """Marks this process as the rank, so that those it starts know they only inherit its variables."""
-    os.environ[_OWNER] = f"{os.getpid()} {detect_launch()[:3]}"
+    if (launch := detect_launch()).size > 1 or launch.uses_mpi:
+        os.environ[_OWNER] = f"{os.getpid()} {launch[:3]}"
 
 
 def is_worker() -> bool:

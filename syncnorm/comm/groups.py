@@ -1,11 +1,9 @@
 """From a `process_group=` value to the ranks that it means, and the exchanges that layers hold."""
 
-import functools
 import itertools
 import os
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +22,11 @@ from syncnorm.comm.mpi import world_ranks
 # the first sum, or None where the host does not wait; `first()` always does. The sums are then at `total`.
 Message = HostMessage | DeviceMessage
 
-_CPU = torch.device("cpu")
+_WARM_UP = " on its first use. Run a warm-up step before the capture."
+_USE_NCCL = (
+    ': MPI and Gloo add on the host, between two kernels. Use syncnorm.init(transport="torch") with one GPU '
+    "for each rank, which adds with NCCL, or capture in eval mode."
+)
 
 
 class Group:
@@ -52,30 +54,25 @@ class Exchange:
 
     def __init__(self, group: Group, stop: Stop) -> None:
         self._group, self._stop = group, stop
-        self._host: HostMessage | None = None
-        self._staged: dict[tuple[int, int], HostMessage] = {}  # by device and stream
-        self._device: dict[torch.device, DeviceMessage] = {}
+        self._messages: dict[object, Message] = {}  # by device, or by stream if staged through the host
 
     def open(self, device: torch.device) -> Message:
         """The message for the current stream. For the CPU it is always the same one."""
-        if self._host is not None and device == _CPU:
-            return self._host
-        if message := self._device.get(device):
-            return message.open()
+        if message := self._messages.get(device):
+            return message.open() if isinstance(message, DeviceMessage) else message
         job, members, stop = self._group.job, self._group.members, self._stop
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise JobError(_refuse_capture(stop.place, job.adds_on(device)))
+            raise JobError(
+                f"A CUDA graph cannot capture {stop.place}{_WARM_UP if job.on_device else _USE_NCCL}"
+            )
         if job.adds_on(device):
-            self._device[device] = DeviceMessage(job.channel(members, stop.place, device), stop, device)
-            return self._device[device]
-        if device.type == "cpu":
-            self._host = self._host or HostMessage(job.channel(members, stop.place), stop)
-            return self._host
-        index = torch.cuda.current_device() if device.index is None else device.index
-        if (key := (index, _compat.current_raw_stream(index))) not in self._staged:
-            channel = job.channel(members, stop.place)
-            self._staged[key] = HostMessage(channel, stop, torch.cuda.current_stream(index))
-        return self._staged[key]
+            self._messages[device] = DeviceMessage(job.channel(members, stop.place, device), stop, device)
+            return self._messages[device]
+        key = device if device.type == "cpu" else (device, _compat.current_raw_stream(device.index))
+        if key not in self._messages:
+            stream = None if device.type == "cpu" else torch.cuda.current_stream(device)
+            self._messages[key] = HostMessage(job.channel(members, stop.place), stop, stream)
+        return self._messages[key]
 
     def sum(self, values: Tensor) -> Tensor:
         """All ranks' float64 `values` added, as a new tensor on the same device."""
@@ -84,17 +81,10 @@ class Exchange:
             raise ValueError(
                 f"{self._stop.place} adds {width} float64 values, not {values.numel()} of {values.dtype}"
             )
-        return self.open(values.device).sum(values.detach().reshape(-1)).view(values.shape)
-
-
-def _refuse_capture(place: str, on_device: bool) -> str:
-    if on_device:
-        return f"A CUDA graph is capturing {place} on its first use. Run a warm-up step before the capture."
-    return (
-        f"A CUDA graph cannot capture {place}: MPI and Gloo add on the host, between two kernels. Use "
-        'syncnorm.init(transport="torch") with one GPU for each rank, which adds with NCCL, or capture in '
-        "eval mode."
-    )
+        message = self.open(values.device)
+        message.values.copy_(values.detach().reshape(-1))
+        message.allreduce()
+        return message.sums.clone().view(values.shape)
 
 
 def _is_communicator(spec: object) -> bool:
@@ -121,9 +111,8 @@ def check_group(spec: Any) -> None:
         )
 
 
-# By the identity of the value, which the entry keeps alive. Valid while torch's default group is the same.
-_resolved: dict[int, tuple[object, Group | None]] = {}
-_resolved_under: Callable[[], object] = type(None)
+# By the identity of the value, which the entry keeps alive, and of torch's default group and this process.
+_resolved: dict[tuple[int, int, int], tuple[Group | None, object, object]] = {}
 forget = _resolved.clear
 
 
@@ -133,22 +122,17 @@ def resolve(spec: Any) -> Group | None:
     Where the other ranks cannot be reached, it is a group of one with the transport "none", which serves a
     few forwards and refuses to train.
     """
-    global _resolved_under
-    entry, world = _resolved.get(id(spec)), _compat.process_groups.default_pg
-    if entry is not None and world is _resolved_under():
-        return entry[1]
-    if world is not _resolved_under() or len(_resolved) >= 256:
+    world = _compat.process_groups.default_pg
+    if entry := _resolved.get(key := (id(spec), id(world), os.getpid())):
+        return entry[0]
+    if len(_resolved) >= 256 or next(iter(_resolved), key)[1:] != key[1:]:
         forget()
-    _resolved_under = weakref.ref(world, lambda _: forget()) if world else type(None)
     check_group(spec)
     try:
-        job, members = _find(spec)
-        group = group_of(job, members) if job and (len(members) > 1 or discovery.forced) else None
+        group = _find(spec)
     except discovery.Unreachable as error:
         group = Group(UnreachableJob(str(error)), (0,))
-    if group:
-        _forget_in_forks()
-    _resolved[id(spec)] = spec, group
+    _resolved[key] = group, spec, world and weakref.ref(world, lambda _: forget())
     return group
 
 
@@ -157,30 +141,22 @@ def group_of(job: Job, members: tuple[int, ...]) -> Group:
     return job.groups.setdefault(ordered, Group(job, ordered))
 
 
-def _find(spec: Any) -> tuple[Job | None, tuple[int, ...]]:
-    if spec == 1 and not discovery.forced:
-        return None, ()
-    if isinstance(spec, dist.ProcessGroup):
+def _find(spec: Any) -> Group | None:
+    job: Job | None
+    if not discovery.forced and (spec.size if _is_communicator(spec) else spec) == 1:
+        return None
+    if _is_communicator(spec):
+        job, members = discovery.mpi_job(spec), world_ranks(spec)
+    elif isinstance(spec, dist.ProcessGroup):
         if spec not in _compat.process_groups.pg_map:
             raise discovery.Unreachable("Its process_group has been destroyed.")
-        return discovery.torch_job(), tuple(dist.get_process_group_ranks(spec))
-    if _is_communicator(spec):
-        return (
-            (discovery.mpi_job(spec), world_ranks(spec)) if spec.size > 1 or discovery.forced else (None, ())
-        )
-    job = discovery.current_job()
-    # One process is ordinary batch norm, so that a script written for a cluster also runs on a laptop.
-    if job is None or spec is None or len(job.ranks) == 1:
-        return job, job.ranks if job else ()
-    if spec == "node":
-        return job, job.node()
-    if len(job.ranks) % spec:
+        job, members = discovery.torch_job(), tuple(dist.get_process_group_ranks(spec))
+    elif not (job := discovery.current_job()):
+        return None  # ordinary batch norm, so that a script written for a cluster also runs on a laptop
+    elif spec in (None, "node") or len(job.ranks) == 1:
+        members = job.node if spec == "node" else job.ranks
+    elif len(job.ranks) % spec:
         raise ValueError(f"process_group={spec} does not divide the job's {len(job.ranks)} ranks evenly")
-    first = job.rank - job.rank % spec
-    return job, job.ranks[first : first + spec]
-
-
-@functools.cache
-def _forget_in_forks() -> None:
-    if sys.platform != "win32":
-        os.register_at_fork(after_in_child=forget)
+    else:
+        members = job.ranks[job.rank // spec * spec :][:spec]
+    return group_of(job, members) if len(members) > 1 or discovery.forced else None

@@ -5,20 +5,17 @@ import functools
 import os
 import socket
 import sys
-import time
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import mpi4py
-import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 
 from syncnorm.comm import network, placement, shutdown, watchdog
-from syncnorm.comm.channel import HostLink, wait_yielding
-from syncnorm.comm.environment import Launch, claim_rank, detect_launch
+from syncnorm.comm.channel import wait_yielding
+from syncnorm.comm.environment import Launch, detect_launch
 from syncnorm.comm.errors import RUN_ALONE, JobError
 from syncnorm.comm.job import Job
 
@@ -102,8 +99,7 @@ def _early_exit() -> str | None:
 
 def world_ranks(comm: Any) -> tuple[int, ...]:
     mpi = sys.modules["mpi4py.MPI"]
-    group, world = comm.Get_group(), mpi.COMM_WORLD.Get_group()
-    ranks = group.Translate_ranks(None, world)
+    ranks = mpi.Group.Translate_ranks(group := comm.group, None, world := mpi.COMM_WORLD.group)
     group.Free()
     world.Free()
     if mpi.UNDEFINED in ranks:
@@ -121,78 +117,56 @@ class MpiJob(Job):
             shutdown.guard(detect_launch().rank)
         with watchdog.waiting("waiting for all ranks to start MPI", _early_exit):
             self._mpi = mpi = load()
-            comm = mpi.COMM_WORLD if comm is None else comm
-            super().__init__(mpi.COMM_WORLD.rank, world_ranks(comm))
-            self._comm = comm.Dup()  # private, so that nothing the script sends can match what we do
+            self._comm = (comm or mpi.COMM_WORLD).Dup()  # so that nothing the script sends can match ours
+            super().__init__(mpi.COMM_WORLD.rank, world_ranks(self._comm))
             machine = self._comm.Split_type(mpi.COMM_TYPE_SHARED)
-            self._node = world_ranks(machine)
-            cores = machine.allgather(placement.usable_cores())
+            self.node, cores = world_ranks(machine), machine.allgather(placement.usable_cores())
             self.core_share = placement.core_share(cores[machine.rank], cores)
             machine.Free()
             # A blocking allreduce spins, which starves ranks that share a core. All ranks must choose alike.
             self._blocking = self._comm.allreduce(self.core_share >= 1, mpi.LAND)
-            self._serve_store()
-        if mpi.COMM_WORLD.size > 1:
-            claim_rank()
-            shutdown.guard(self.rank)
-            self._watch = watchdog.Watch(self, lambda: dist.PrefixStore("syncnorm/reports", self.connect()))
-            shutdown.on_success.append(self._leave)
+            nodes = dict(self._comm.allgather((self.node[0], network.interfaces())))
+            self.node_number = list(nodes).index(self.node[0])
+            served = None if self._comm.rank else self._serve_store([*nodes.values()])
+            self.host, self._port, self.spare_port = self._comm.bcast(served)
+        self._watch = watchdog.Watch(self, lambda: dist.PrefixStore("syncnorm/reports", self.connect()))
+        shutdown.on_success(self._leave)
         # MPI_Finalize begins by deleting this, which tells us of a script that calls it itself.
         mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=self._on_finalize), None)
 
-    def _serve_store(self) -> None:
-        """The first rank serves a store on a free port of one address, and holds a port for the script's."""
-        leaders = self._comm.allgather(
-            (self.rank, network.interfaces()) if self.rank == self._node[0] else None
+    def _serve_store(self, nodes: list[dict[str, str]]) -> tuple[str, int, int]:
+        """Serves a store on a free port of one address, and holds a port for the script's own store."""
+        host = network.choose_address(nodes, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+        listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)  # TCPStore takes all addresses
+        port, descriptor = listener.getsockname()[1], listener.detach()
+        self._server = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
         )
-        nodes = dict(filter(None, leaders))
-        self.node_number, found = list(nodes).index(self._node[0]), None
-        if self._comm.rank == 0:
-            host = network.choose_address(
-                [*nodes.values()], os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
-            )
-            # Left to itself, TCPStore listens on every address.
-            listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
-            found = host, listener.getsockname()[1], network.reserved_port().getsockname()[1]
-            self._server = dist.TCPStore(
-                *found[:2], is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-            )
-        self.host, self._port, self.spare_port = self._comm.bcast(found)
+        return host, port, network.reserved_port().getsockname()[1]
 
     def connect(self) -> dist.Store:
         return dist.TCPStore(self.host, self._port, timeout=watchdog.patience())
 
-    def link(self, key: str, members: tuple[int, ...], device: torch.device | None) -> HostLink:
-        everyone = self._comm.Get_group()
+    def link(self, key: str, members: tuple[int, ...], device: None) -> Any:
+        everyone = self._comm.group
         group = everyone.Incl([self.ranks.index(member) for member in members])
         # Ranks that come to different groups at once must not meet, so each group has a tag of its own.
-        comm = self._comm.Create_group(group, tag=int(key[-4:], 16) % 2**15)
+        comm, mpi = self._comm.Create_group(group, tag=int(key[-4:], 16) % 2**15), self._mpi
         group.Free()
         everyone.Free()
-
-        def bind(local: np.ndarray, total: np.ndarray) -> Callable[[], object]:
-            buffers = [(self._mpi.buffer(array), self._mpi.DOUBLE) for array in (local, total)]
-            if self._blocking:
-                return functools.partial(comm.Allreduce, *buffers)
-            return functools.partial(wait_yielding, functools.partial(comm.Iallreduce, *buffers))
-
-        return bind
-
-    def node(self) -> tuple[int, ...]:
-        return self._node
+        add = comm.Allreduce if self._blocking else functools.partial(wait_yielding, comm.Iallreduce)
+        return lambda *arrays: functools.partial(add, *((mpi.buffer(one), mpi.DOUBLE) for one in arrays))
 
     def _leave(self) -> None:
         """Sleeps until all ranks are done, however long one of them goes on saving or evaluating."""
+        if self._watch.finished or shutdown.exit_code:
+            return
         self._watch.finished = True
-        everyone_done = self._comm.Ibarrier()
-        while not everyone_done.Test():
-            time.sleep(0.005)
+        wait_yielding(self._comm.Ibarrier)
         self._watch.close()
         self._comm.Barrier()  # the store ends with the first rank, so no watchdog may still be using it
 
     def _on_finalize(self, *_: object) -> None:
-        if self._leave in shutdown.on_success and not shutdown.exit_code:
-            shutdown.on_success.remove(self._leave)
-            self._leave()
+        self._leave()
         for channel in self.channels.values():
             channel.close(FINALIZED)

@@ -30,16 +30,18 @@ def choose_address(nodes: Sequence[Mapping[str, str]], preferred: Sequence[str] 
     """
     if len(nodes) == 1:
         return LOOPBACK
-    first, *others = ([ipaddress.IPv4Interface(address) for address in node] for node in nodes)
-    taken = {address.ip for node in others for address in node}
-    names = dict(zip(first, nodes[0].values(), strict=True))
-    usable = [address for address in first if not address.is_loopback and address.ip not in taken]
-
-    def merit(address: ipaddress.IPv4Interface) -> tuple[bool, bool, int]:
-        neighbours = sum(any(other.ip in address.network for other in node) for node in others)
-        return names[address] in preferred, not address.is_link_local, neighbours
-
-    return str(max(usable, key=merit).ip) if usable else socket.gethostname()
+    first = {ipaddress.IPv4Interface(address): name for address, name in nodes[0].items()}
+    others = {ipaddress.IPv4Interface(address).ip for node in nodes[1:] for address in node}
+    merits = {
+        str(address.ip): (
+            name in preferred,
+            not address.is_link_local,
+            sum(ip in address.network for ip in others),
+        )
+        for address, name in first.items()
+        if not address.is_loopback and address.ip not in others
+    }
+    return max(merits, key=merits.__getitem__, default=socket.gethostname())
 
 
 def interface_towards(host: str) -> str:

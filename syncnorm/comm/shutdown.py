@@ -9,9 +9,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, NoReturn
 
+from syncnorm.comm.environment import claim_rank
 from syncnorm.comm.errors import UNEVEN_BATCHES, JobError
 
 GRACE = 3.0  # seconds for a failing rank's own clean-up, and for the others to print their errors
@@ -25,7 +25,6 @@ _ADVICE = {  # for torch's errors
 owner = 0  # the process that has joined a job; a forked child inherits the hooks and must not act on them
 exit_code = 0  # set once this rank is failing
 caught = ""  # an error that must not end in exit code 0, even if the script catches it
-on_success: list[Callable[[], None]] = []  # run at exit, the latest first
 _rank = 0
 
 
@@ -35,10 +34,20 @@ def guard(rank: int) -> None:
     if sys.platform == "win32":
         raise JobError("Jobs of several ranks are not supported on Windows. Use WSL.")
     _rank = rank
+    claim_rank()
     if not owner:
         owner = os.getpid()
         atexit.register(_at_exit)
         sys.excepthook = functools.partial(explain_exception, sys.excepthook)
+
+
+def on_success(leave: Callable[[], object]) -> None:
+    """Calls `leave` at exit, unless this rank is failing."""
+    atexit.register(lambda: exit_code or is_forked() or leave())
+
+
+def is_forked() -> bool:
+    return owner not in (0, os.getpid())
 
 
 def say(text: str) -> None:
@@ -83,9 +92,7 @@ def running_mpi() -> Any:
     return mpi if hasattr(mpi, "Is_finalized") and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
 
-def explain_exception(
-    previous: Callable[..., object], kind: type[BaseException], error: BaseException, trace: TracebackType
-) -> None:
+def explain_exception(previous: Callable[..., object], kind: type, error: BaseException, trace: Any) -> None:
     """A `sys.excepthook`. Scripts call that too, for an exception that they have caught."""
     if getattr(sys, "last_value", None) is error and sys.exception() is None:
         fail(130 if isinstance(error, KeyboardInterrupt) else 1)
@@ -107,9 +114,6 @@ def _at_exit() -> None:
         return
     if exit_code:
         time.sleep(_DRAIN)
-        return
-    while on_success:
-        on_success.pop()()
-    if caught:
+    elif caught:
         say(f"syncnorm: Exiting with code 1, because of an error that the script caught. {caught}")
         abort(1)

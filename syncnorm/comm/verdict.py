@@ -1,9 +1,16 @@
 """What a rank tells the others about itself, and when those reports prove that the job cannot go on."""
 
+import functools
+import threading
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch.distributed as dist
+
+from syncnorm import _compat
+from syncnorm.comm import shutdown
 from syncnorm.comm.errors import RUN_ALONE, UNEVEN_BATCHES, list_places, name_ranks
+from syncnorm.comm.job import Job
 
 _ADVICE = {
     "failed": "The cause is in that rank's output.",
@@ -14,9 +21,7 @@ _ADVICE = {
 class Status(NamedTuple):
     """A report that is out of date proves nothing false: counts only grow, and a wait needs all members."""
 
-    state: str = (
-        "running"  # or "waiting", "finished", "failed", or "lingering" once the main thread has ended
-    )
+    state: str = "running"  # or "waiting", "finished", "failed", or "lingering" after the main thread
     counts: Mapping[str, int] = {}  # the collectives reached on each channel
     # The rest describe a wait.
     place: str = ""
@@ -37,6 +42,35 @@ class Status(NamedTuple):
         return "finished" if other.state == "lingering" and self.on_main_thread else other.state
 
 
+@functools.lru_cache(1)
+def _collectives(_progress: object) -> dict[str, list[tuple[int, str]]]:
+    """The default process group's, from torch's flight recorder. Reading that is slow, hence the cache."""
+    return _compat.default_group_collectives()
+
+
+def observe(job: Job, finished: bool, idle: bool) -> Status:
+    """This rank's report."""
+    channels, collectives = job.channels.copy(), _collectives(_compat.collective_progress())
+    progress = {key: channel.progress() for key, channel in channels.items()}
+    counts = {key: count for key, (count, _) in progress.items()}
+    counts |= {key: log[-1][0] for key, log in collectives.items() if log}
+    if finished or shutdown.exit_code:
+        return Status("failed" if shutdown.exit_code else "finished", counts)
+    main, world = threading.main_thread(), dist.group.WORLD
+    others = {thread.ident for thread in threading.enumerate() if not thread.daemon} - {main.ident}
+    threaded = any(channel.thread in others for channel in channels.values())
+    waiting = functools.partial(Status, "waiting", counts, on_main_thread=main.is_alive() and not threaded)
+    for key, (number, stop) in progress.items():
+        if stop:
+            return waiting(f"waiting in {stop.place}", key, number, channels[key].members)
+    for key, log in collectives.items() if world and world.size() == len(job.ranks) else ():
+        for number, name in log:
+            # A rank that computes has only started the collective. Waiting for NCCL looks like computing.
+            if name and (idle or key == "nccl"):
+                return waiting(f"waiting in torch.distributed's {name}", key, number, job.ranks, name)
+    return Status() if main.is_alive() or threaded else Status("lingering", counts)
+
+
 def judge(reports: Mapping[int, Status]) -> str | None:
     """Why the job can never go on, or None while it still may. Slowness alone is never a reason."""
     needed = {
@@ -45,19 +79,15 @@ def judge(reports: Mapping[int, Status]) -> str | None:
     }
     for state, advice in _ADVICE.items():
         gone = {r: {o for o in needed[r] if reports[r].state_of(reports[o]) == state} for r in needed}
-        if waiting := {rank for rank in gone if gone[rank]}:
-            who, places = name_ranks(set().union(*gone.values())), _list(reports, waiting)
+        if places := list_places({rank: reports[rank].place for rank in gone if gone[rank]}):
+            who = name_ranks(set().union(*gone.values()))
             return f"These ranks wait in vain, because {who} {state} without them:\n{places}\n{advice}"
-    stuck = set(reports)
-    while free := {rank for rank in stuck if not needed[rank] & stuck}:
-        stuck -= free
+    stuck = {rank: status.place for rank, status in reports.items()}
+    while free := {rank for rank in stuck if needed[rank].isdisjoint(stuck)}:
+        stuck = {rank: place for rank, place in stuck.items() if rank not in free}
     if not stuck:
         return None
     return (
-        f"The ranks wait for each other in different places:\n{_list(reports, stuck)}\n"
+        f"The ranks wait for each other in different places:\n{list_places(stuck)}\n"
         f"{UNEVEN_BATCHES} Without that argument, join() cannot stand in for a rank. {RUN_ALONE}"
     )
-
-
-def _list(reports: Mapping[int, Status], ranks: set[int]) -> str:
-    return list_places({rank: reports[rank].place for rank in ranks})

@@ -12,14 +12,8 @@ import torch
 import torch.distributed as dist
 
 from syncnorm.comm import discovery, groups, network, placement, shutdown, watchdog
-from syncnorm.comm.distributed import find_node, fresh_prefix, gather
-from syncnorm.comm.environment import (
-    TORCH_PLACE,
-    Launch,
-    detect_launch,
-    order_nccl_launches,
-    torchrun_variables,
-)
+from syncnorm.comm.distributed import find_node, fresh_keys, gather
+from syncnorm.comm.environment import Launch, detect_launch, order_nccl_launches, torchrun_variables
 from syncnorm.comm.errors import JobError, name_ranks
 from syncnorm.comm.mpi import MpiJob
 
@@ -82,8 +76,14 @@ def _lightning_may_start_ranks(launch: Launch) -> bool:
 
 
 def _choose_device(requested: str | None, local_rank: int) -> torch.device:
+    """Ranks share the GPUs in turn when there are too few."""
     gpus = 0 if requested == "cpu" else torch.cuda.device_count()
-    return torch.device(placement.choose_device(requested, local_rank, gpus))
+    device = torch.device(requested or ("cuda" if gpus else "cpu"))
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or (device.index or 0) >= gpus:
+        raise ValueError(f"device must be the CPU or one of the {gpus} CUDA GPUs in sight, not {requested!r}")
+    return torch.device("cuda", local_rank % gpus if device.index is None else device.index)
 
 
 def _join(launch: Launch, requested: str | None, transport: str | None) -> World:
@@ -95,8 +95,8 @@ def _join(launch: Launch, requested: str | None, transport: str | None) -> World
     if transport == "torch":
         order_nccl_launches()
     with watchdog.waiting("waiting for all ranks to start torch.distributed"):
-        store = None if dist.is_initialized() else _open_store(mpi_job, size)
-        node = job.node() if job else find_node(store, rank, size) if store else (rank,)
+        store = None if dist.is_initialized() else fresh_keys(_open_store(mpi_job, size))
+        node = job.node if job else find_node(store, rank, size) if store else (rank,)
         device = _choose_device(requested, node.index(rank))
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -104,23 +104,20 @@ def _join(launch: Launch, requested: str | None, transport: str | None) -> World
             network.steer(network.LOOPBACK, "GLOO", "NCCL")
         if store:
             _start_torch(store, rank, size, device, sees_no_gpu=(requested, device.type) == (None, "cpu"))
-    _export(Launch(launch.launcher, rank, size, node.index(rank), len(node)), mpi_job)
+    place = Launch(launch.launcher, rank, size, node.index(rank), len(node))
+    _export(place, mpi_job)
     if size > 1:
-        _divide_cores(mpi_job.core_share if mpi_job else None, len(node))
+        _divide_cores(mpi_job.core_share if mpi_job else Fraction(len(placement.usable_cores()), len(node)))
         if not mpi_job:
             discovery.torch_job()  # so that its watchdog runs before any layer does
-    return World(rank, size, node.index(rank), len(node), device, transport if size > 1 else None)
+    return World(*place[1:], device, transport if size > 1 else None)
 
 
 def _open_store(mpi_job: MpiJob | None, size: int) -> dist.Store:
     if mpi_job:
         network.steer(mpi_job.host, "GLOO")  # or it offers its peers whatever the host name resolves to
-        store = mpi_job.connect()
-    else:
-        store = (
-            next(dist.rendezvous("env://", timeout=watchdog.patience()))[0] if size > 1 else dist.HashStore()
-        )
-    return dist.PrefixStore(fresh_prefix(), store)
+        return mpi_job.connect()
+    return next(dist.rendezvous("env://", timeout=watchdog.patience()))[0] if size > 1 else dist.HashStore()
 
 
 def _start_torch(store: dist.Store, rank: int, size: int, device: torch.device, sees_no_gpu: bool) -> None:
@@ -145,24 +142,21 @@ def _export(place: Launch, mpi_job: MpiJob | None) -> None:
     """Sets those of torchrun's variables that are missing, or all of them if they describe another job."""
     if mpi_job:
         variables = torchrun_variables(place, mpi_job.node_number, mpi_job.host, mpi_job.spare_port)
+        if any(os.environ.get(name, variables[name]) != variables[name] for name in ("RANK", "WORLD_SIZE")):
+            os.environ.update(variables)
     elif place.size == 1 and place.launcher in ("hydra", "openmpi"):
         variables = torchrun_variables(place, 0, network.LOOPBACK, network.reserved_port().getsockname()[1])
-    elif place.size > 1 and place.launcher != "none":
-        variables = dict(zip(TORCH_PLACE, map(str, place[1:]), strict=True))
     else:
-        return
-    stale = mpi_job and any(
-        os.environ.get(name, variables[name]) != variables[name] for name in TORCH_PLACE[:2]
-    )
-    os.environ.update({name: value for name, value in variables.items() if stale or name not in os.environ})
+        variables = torchrun_variables(place) if place.size > 1 and place.launcher != "none" else {}
+    os.environ.update({name: value for name, value in variables.items() if name not in os.environ})
 
 
-def _divide_cores(share: Fraction | None, local_size: int) -> None:
+def _divide_cores(share: Fraction) -> None:
     cores, smt = len(placement.usable_cores()), placement.threads_per_core()
     # torch starts with a thread for each physical core it may use. Any other number is the script's choice.
     untouched = torch.get_num_threads() in (cores, max(1, cores // smt), (os.cpu_count() or 1) // smt)
-    if untouched and not placement.user_set_threads():
-        torch.set_num_threads(placement.thread_count(share or Fraction(cores, local_size), smt))
+    if untouched and (threads := placement.thread_count(share)):
+        torch.set_num_threads(threads)
 
 
 def connect(transport: str) -> groups.Group:

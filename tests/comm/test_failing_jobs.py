@@ -18,6 +18,10 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.
 UNEVEN = "different numbers of batches"
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def failed(job):
     marks = re.findall(r"MARK (\S+) (\d+)", job.stdout)
     assert marks and job.returncode != 0, job.stdout
@@ -31,8 +35,9 @@ def fail(*arguments, ranks=2):
     return failed(run_job(ranks, SCRIPT, *arguments))
 
 
-def test_diverged_ranks_name_their_layers_and_fail_even_if_the_script_catches_the_error():
-    output = fail("diverge", ranks=3)
+@pytest.mark.parametrize(("ranks", "others"), [(2, "rank 0"), slow(3, "ranks 0-1")])
+def test_diverged_ranks_name_their_layers_and_fail_even_if_the_script_catches_the_error(ranks, others):
+    output = fail("diverge", ranks=ranks)
     places = {
         "twin": ("forward of layer 'usual'", "forward of layer 'twin'"),
         "wide": ("forward of layer 'usual'", "forward of layer 'wide'"),
@@ -41,13 +46,13 @@ def test_diverged_ranks_name_their_layers_and_fail_even_if_the_script_catches_th
     for transport in "mpi", "torch":
         for case, (most, last) in places.items():
             errors = re.findall(f"CAUGHT {transport} {case} untouched=True (.*)", output)
-            assert len(errors) == 3 and len(set(errors)) == 1, output
-            assert re.search(
-                f"ranks 0-1: the {most}.*\n  rank 2: the (first )?{last}", ast.literal_eval(errors[0])
-            )
-    assert output.count("STILL BROKEN") == 18
+            assert len(errors) == ranks and len(set(errors)) == 1, output
+            named = f"{others}: the {most}.*\n  rank {ranks - 1}: the (first )?{last}"
+            assert re.search(named, ast.literal_eval(errors[0]))
+    assert output.count("STILL BROKEN") == 6 * ranks
 
 
+@pytest.mark.slow
 def test_a_mismatch_that_the_host_did_not_wait_for_gives_nan_and_then_names_the_layers():
     output = fail("diverge_unseen")
     assert output.count("ALL NAN True BUFFERS True") == 2, output
@@ -56,17 +61,15 @@ def test_a_mismatch_that_the_host_did_not_wait_for_gives_nan_and_then_names_the_
     )
 
 
-@pytest.mark.parametrize(("longer", "ending"), [(1, ""), pytest.param(0, "thread", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("longer", "ending"), [(1, ""), slow(0, "thread")])
 def test_one_more_batch(longer, ending):
     output = fail("uneven", longer, ending)
     assert f"rank {1 - longer} finished without them" in output and UNEVEN in output, output
     assert f"rank {longer}: waiting in the forward of layer 'norm'" in output
 
 
-@pytest.mark.parametrize("longer", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "ending",
-    ["barrier", *(pytest.param(ending, marks=pytest.mark.slow) for ending in ("", "destroy_process_group"))],
+    ("longer", "ending"), [(0, "barrier"), slow(1, "barrier"), slow(0, ""), slow(1, "destroy_process_group")]
 )
 def test_one_more_batch_under_ddp(longer, ending):
     output = fail("uneven_ddp", longer, ending)
@@ -82,11 +85,13 @@ def test_one_more_batch_under_torchrun(free_port):
     assert UNEVEN in output, output
 
 
+@pytest.mark.slow
 def test_one_more_batch_without_a_launcher(tmp_path):
     output = failed(run([sys.executable, SCRIPT, "uneven_spawned", tmp_path / "store"]))
     assert "Rank 1 lost its connection in the forward of layer 'norm'" in output and UNEVEN in output, output
 
 
+@pytest.mark.slow
 def test_join_without_throwing():
     output = fail("uneven_join")
     assert "rank 0: waiting in torch.distributed's all_reduce\n" in output, output
@@ -100,11 +105,10 @@ def test_join_without_throwing():
     ("launcher", "how", "last_line", "code"),
     [
         ("mpiexec", "raise", "OSError: the disk is full", 1),
-        ("launch", "exit", "SystemExit: 7", 7),
-        pytest.param("launch", "raise", "OSError: the disk is full", 1, marks=pytest.mark.slow),
-        pytest.param("launch", "SystemExit", "SystemExit: no data", 1, marks=pytest.mark.slow),
-        pytest.param("launch", "return", "SystemExit: 5", 5, marks=pytest.mark.slow),
-        pytest.param("mpiexec", "SIGINT", "KeyboardInterrupt", 130, marks=pytest.mark.slow),
+        slow("launch", "exit", "SystemExit: 7", 7),
+        slow("launch", "raise", "OSError: the disk is full", 1),
+        slow("launch", "SystemExit", "SystemExit: no data", 1),
+        slow("mpiexec", "SIGINT", "KeyboardInterrupt", 130),
     ],
 )
 def test_a_failing_rank_with_a_live_thread(launcher, how, last_line, code):
@@ -113,10 +117,11 @@ def test_a_failing_rank_with_a_live_thread(launcher, how, last_line, code):
     output = failed(job)
     assert "[rank1]: Traceback" in output and f"[rank1]: {last_line}" in output, output
     assert re.search(r'\[rank1\]:   File ".*failing.py", line \d+, in <module>', output)
-    assert how == "return" or ", in die" in output
+    assert ", in die" in output
     assert job.returncode == code
 
 
+@pytest.mark.slow
 def test_a_rank_that_exits_with_a_live_thread_while_another_waits():
     output = fail("die", "exit", "waiting")
     assert "rank 1 finished without them:\n[rank0]:   rank 0: waiting in the forward of" in output, output
@@ -147,21 +152,26 @@ def test_a_launcher_that_gives_only_a_rank(variable):
     assert "Several processes were started" in output, output
 
 
+@pytest.mark.slow
 def test_a_killed_rank():
     fail("die", "SIGKILL")
 
 
 @pytest.mark.parametrize(
     ("where", "place"),
-    [("exchange", "waiting in the forward of layer 'norm'"), ("start", "waiting for all ranks to start MPI")],
+    [
+        ("exchange", "waiting in the forward of layer 'norm'"),
+        slow("start", "waiting for all ranks to start MPI"),
+    ],
 )
 def test_a_stall_is_reported_and_then_times_out(where, place):
     output = fail("stall", where)
     assert re.search(rf"\[rank0\]: syncnorm: Still {place}( \(of .*\))? after", output), output
-    assert f"Timed out after 3 s, {place}" in output and " in stall\n" in output
+    assert f"Timed out after 2 s, {place}" in output and " in stall\n" in output
     assert where == "start" or "No word from rank 1." in output
 
 
+@pytest.mark.slow
 def test_the_mpirun_of_another_mpi():
     if "MPI4PY_LIBMPI" in os.environ:
         launcher = [Path(sys.executable).parent / "mpiexec"]
@@ -173,6 +183,7 @@ def test_the_mpirun_of_another_mpi():
     assert "The mpirun belongs to another MPI. Use `syncnorm launch`" in output, output
 
 
+@pytest.mark.slow
 def test_srun_without_pmi():
     step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "2", "SLURM_LOCALID": "2"}
     output = failed(run([sys.executable, SCRIPT, "start"], env=step))

@@ -15,6 +15,7 @@ from tests.cli.running import LAUNCH
 from tests.support.jobs import MPIEXEC, ROOT, run, run_job
 
 SCRIPTS = Path(__file__).parent / "scripts"
+CORES = len(placement.usable_cores()) // placement.threads_per_core()
 
 
 def seen_by_ranks(job):
@@ -36,30 +37,42 @@ def check_healthy(job, transport):
     return first
 
 
-def test_two_jobs_at_once_with_workers_long_pauses_and_a_restart():
+def run_healthy(threads, *workers):
     # The MPI library's own sockets are not under test, and its binding would leave no cores to divide.
     mpi = {
         "UCX_NET_DEVICES": "lo",
         "OMPI_MCA_btl": "self,vader",
         "OMPI_MCA_hwloc_base_binding_policy": "none",
     }
-    job = [*MPIEXEC, "-n", 2, sys.executable, SCRIPTS / "healthy.py"]
+    job = [*MPIEXEC, "-n", 2, sys.executable, SCRIPTS / "healthy.py", *workers]
+    return check_healthy(run(["env", threads, *job], env=mpi, timeout=280), "mpi")
+
+
+def run_torchrun_style(transport):
+    stale = {"MASTER_PORT": "1", "WORLD_SIZE": "8", "RANK": "5"}
+    job = run([*LAUNCH, "-n", 2, "--transport", transport, SCRIPTS / "torchrun_style.py"], env=stale)
+    for seen in check_torchrun_style(job, transport.replace("auto", "mpi"), [(0, 0, 2), (0, 1, 2)]):
+        assert seen["listening"] == ["127.0.0.1"]
+
+
+def test_a_job_with_pauses_and_a_restart_beside_a_script_for_torchrun_that_matches_one_process():
     with ThreadPoolExecutor() as pool:
-        divided = pool.submit(
-            run, ["env", "-u", "OMP_NUM_THREADS", *job, "fork", "spawn"], env=mpi, timeout=280
-        )
-        chosen = pool.submit(
-            run, ["env", "OMP_NUM_THREADS=2", *job, "forkserver", "script"], env=mpi, timeout=280
-        )
-    divided, chosen = check_healthy(divided.result(), "mpi"), check_healthy(chosen.result(), "mpi")
-    assert divided["fork"] == {"rank": 0, "refused": True, "mpi": True}
-    assert divided["spawn"] == chosen["forkserver"] == {"rank": 0, "refused": True, "mpi": False}
-    assert "a process that a rank started" in chosen["script"]
-    cores = len(placement.usable_cores()) // placement.threads_per_core()
-    assert divided["threads"] == max(1, cores // 2)
-    assert chosen["threads"] == 2 or cores < 2
+        beside = pool.submit(run_torchrun_style, "auto")
+        seen = run_healthy("--unset=OMP_NUM_THREADS", "fork")
+    beside.result()
+    assert seen["fork"] == {"rank": 0, "refused": True, "mpi": True}
+    assert seen["threads"] == max(1, CORES // 2)
 
 
+@pytest.mark.slow
+def test_processes_that_a_rank_starts_afresh_leave_mpi_alone():
+    seen = run_healthy("OMP_NUM_THREADS=2", "spawn", "forkserver", "script")
+    assert seen["spawn"] == seen["forkserver"] == {"rank": 0, "refused": True, "mpi": False}
+    assert "a process that a rank started" in seen["script"]
+    assert seen["threads"] == min(2, CORES)
+
+
+@pytest.mark.slow
 def test_torchrun_started_by_mpirun(free_port):
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port}"]
     job = run_job(1, *torchrun, "--nproc-per-node=2", SCRIPTS / "healthy.py", "fork")
@@ -74,12 +87,9 @@ def check_torchrun_style(job, transport, places):
     return ranks
 
 
-@pytest.mark.parametrize("transport", ["auto", pytest.param("torch", marks=pytest.mark.slow)])
-def test_a_script_for_torchrun_matches_one_process_under_the_launcher(transport):
-    stale = {"MASTER_PORT": "1", "WORLD_SIZE": "8", "RANK": "5"}
-    job = run([*LAUNCH, "-n", 2, "--transport", transport, SCRIPTS / "torchrun_style.py"], env=stale)
-    for seen in check_torchrun_style(job, transport.replace("auto", "mpi"), [(0, 0, 2), (0, 1, 2)]):
-        assert seen["listening"] == ["127.0.0.1"]
+@pytest.mark.slow
+def test_a_script_for_torchrun_matches_one_process_on_the_torch_transport():
+    run_torchrun_style("torch")
 
 
 @pytest.mark.slow
@@ -120,6 +130,7 @@ if "total" in dir():
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_runs_mpi_itself_and_trains_on_some_of_its_ranks():
     assert seen_by_ranks(run_job(3, "-c", OWN_MPI)) == [[3.0, FINALIZED]] * 2
 

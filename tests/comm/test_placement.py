@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import syncnorm
-from syncnorm.comm import JobError, check_group, discovery, groups, network, world
+from syncnorm.comm import JobError, check_group, discovery, groups, network, placement, world
 from syncnorm.comm.environment import Launch, detect_launch, torchrun_variables
 from syncnorm.comm.job import HARMLESS_FORWARDS
 from syncnorm.comm.network import choose_address
-from syncnorm.comm.placement import choose_device, core_share, mpi_vendor, thread_count
+from syncnorm.comm.placement import core_share, mpi_vendor, thread_count
 
 HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 OPEN_MPI = {
@@ -92,8 +92,13 @@ def test_the_automatic_transport(monkeypatch, environ, torch_size, transport):
         ([range(2)] * 16, 1, 1),
     ],
 )
-def test_cores_are_divided(bindings, smt, threads):
-    assert thread_count(core_share(bindings[0], bindings), smt) == threads
+def test_cores_are_divided_unless_the_user_has_chosen(monkeypatch, bindings, smt, threads):
+    monkeypatch.setattr(placement, "threads_per_core", lambda: smt)
+    monkeypatch.setenv("OMP_NUM_THREADS", "")
+    monkeypatch.setenv("MKL_NUM_THREADS", "")
+    assert thread_count(core_share(bindings[0], bindings)) == threads
+    monkeypatch.setenv("MKL_NUM_THREADS", "3")
+    assert thread_count(core_share(bindings[0], bindings)) is None
 
 
 @given(st.lists(st.sets(st.integers(0, 15), min_size=1), min_size=1, max_size=8))
@@ -113,14 +118,16 @@ def test_the_shares_add_up_to_the_cores(bindings):
         ("cpu", 3, 8, "cpu"),
     ],
 )
-def test_the_device(requested, local_rank, gpus, device):
-    assert choose_device(requested, local_rank, gpus) == device
+def test_the_device(monkeypatch, requested, local_rank, gpus, device):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert world._choose_device(requested, local_rank) == torch.device(device)
 
 
 @pytest.mark.parametrize(("requested", "gpus"), [("cuda", 0), ("cuda:2", 2), ("mps", 1)])
-def test_a_device_that_is_not_there(requested, gpus):
+def test_a_device_that_is_not_there(monkeypatch, requested, gpus):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     with pytest.raises(ValueError, match=requested):
-        choose_device(requested, 0, gpus)
+        world._choose_device(requested, 0)
 
 
 def test_the_address_is_one_that_other_nodes_can_reach():

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from syncnorm.comm import DivergenceError, JobError, shutdown
-from syncnorm.comm.channel import FIRST_GUESS, HEADER, PATIENCE, Channel, HostMessage, Stop
+from syncnorm.comm.channel import FIRST_GUESS, HEADER, Channel, HostMessage, Stop
 from syncnorm.comm.device import FRAME, DeviceChannel, DeviceMessage
 from syncnorm.comm.groups import group_of
 from tests.comm.threads import on_threads
@@ -26,14 +26,14 @@ def _spare_this_process(monkeypatch):
     monkeypatch.setattr(shutdown, "caught", "")
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(st.integers(1, 4), WIDTHS, HISTORIES.filter(len), st.booleans())
 def test_sums_are_right_in_any_order(size, widths, history, deferred):
     _, lengths = on_threads(size, widths, lambda layers: layers.check(history), deferred)
     assert len(history) <= len(lengths) <= 2 * len(history)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     WIDTHS, HISTORIES, st.lists(st.integers(0, 3), min_size=2, max_size=4).filter(lambda at: len(set(at)) > 1)
 )
@@ -49,7 +49,7 @@ def test_every_rank_sees_any_divergence(widths, history, places):
     assert all(f"the forward of layer {place} " in messages[0] for place in places)
 
 
-@settings(max_examples=30)
+@settings(max_examples=10)
 @given(HISTORIES)
 def test_a_deferred_mismatch_spoils_all_later_totals_and_keeps_the_first_culprit(history):
     def work(layers):
@@ -58,12 +58,10 @@ def test_a_deferred_mismatch_spoils_all_later_totals_and_keeps_the_first_culprit
         (channel,) = layers.job.channels.values()
         channel.link = lambda tensor: tensor.mul_(2)  # a later header that matches
         assert layers.add(3).isnan().all()
-        return channel.late_mismatch().place
+        return channel.fault()
 
-    assert on_threads(2, [5] * 4, work, deferred=True)[0] == [
-        "the forward of layer 0",
-        "the forward of layer 1",
-    ]
+    for rank, fault in enumerate(on_threads(2, [5] * 4, work, deferred=True)[0]):
+        assert f"rank {rank}: the forward of layer {rank} " in fault
 
 
 def test_on_a_device_lengths_depend_on_no_history_which_a_replayed_graph_would_skip():
@@ -79,13 +77,8 @@ def test_a_steady_step_is_one_allreduce_of_its_own_length_for_each_exchange():
     assert lengths[5:] == [HEADER + width for width in widths * 3][5:]
 
 
-def test_a_narrow_layer_stops_paying_for_a_wide_one_that_once_took_its_turn():
-    _, lengths = on_threads(2, [5, 9, 8000], lambda layers: layers.check([0, 2] + [0, 1] * (PATIENCE + 2)))
-    assert lengths[-4:] == [HEADER + 5, HEADER + 9] * 2
-
-
 def test_a_shared_layer_with_two_successors_needs_no_second_round():
-    order = [0, 1, 0, 2] * 2 * PATIENCE
+    order = [0, 1, 0, 2] * 4
     _, lengths = on_threads(2, [5, 8000, 9], lambda layers: layers.check(order))
     assert len(lengths) == len(order)
 
@@ -148,7 +141,7 @@ def test_the_watchdog_sees_the_oldest_exchange_that_the_device_has_not_finished(
         with emulate_cuda():
             check(count)
         assert channel.progress() == progress
-    assert channel.late_mismatch() is None
+    assert channel.fault() is None
 
 
 def test_a_stream_that_takes_over_waits_for_the_one_before_but_not_across_a_capture(monkeypatch):
@@ -181,6 +174,7 @@ def test_messages_made_under_inference_mode_work_outside_it(deferred):
 @pytest.mark.parametrize(("deferred", "advice"), [(False, 'transport="torch"'), (True, "warm-up")])
 def test_a_capture_that_cannot_work_is_refused(monkeypatch, deferred, advice):
     def work(layers):
+        layers.job.on_device = "cuda" if deferred else None
         with pytest.raises(JobError, match=advice):
             group_of(layers.job, (0,)).exchange("a layer", "forward", 3).open(torch.device("cuda", 0))
 

@@ -6,11 +6,12 @@ import threading
 import types
 
 import pytest
+import torch
 import torch.distributed as dist
 
-from syncnorm.comm import watchdog
+from syncnorm.comm import shutdown, watchdog
 from syncnorm.comm.channel import Channel, Stop
-from syncnorm.comm.distributed import NcclLink, TorchJob
+from syncnorm.comm.device import DeviceChannel, NcclLink
 from syncnorm.comm.errors import name_ranks
 from syncnorm.comm.job import Job
 from syncnorm.comm.verdict import Status, judge
@@ -73,6 +74,7 @@ def verdicts(monkeypatch):
     monkeypatch.setattr(watchdog, "TICK", 0.01)
     monkeypatch.setattr(watchdog, "SETTLED", 0.02)
     monkeypatch.setattr(watchdog, "_end", lambda reason, pause=0: found.put(reason) or sys.exit())
+    monkeypatch.setattr(shutdown, "guard", lambda rank: None)
     monkeypatch.setattr(threading, "excepthook", lambda _: None)
     return found
 
@@ -109,11 +111,10 @@ def test_an_error_that_nccl_reports_only_when_asked_ends_the_job(verdicts):
     def check_async_error():
         raise RuntimeError("NCCL_ERROR_REMOTE_ERROR")
 
-    job, link = TorchJob.__new__(TorchJob), NcclLink.__new__(NcclLink)
-    Job.__init__(job, 0, range(2))
-    link.communicator = types.SimpleNamespace(check_async_error=check_async_error)
-    job.channels["all"], job._backends = Channel(job.ranks, 0), {"all": link}
-    job.channels["all"].enter(Stop("a layer"))
-    watcher = watchdog.Watch(job, dist.HashStore, job._fault)
+    channel = DeviceChannel((0, 1), 0, torch.device("cpu"))
+    channel.link = NcclLink.__new__(NcclLink)
+    channel.link.communicator = types.SimpleNamespace(check_async_error=check_async_error)
+    channel.enter(Stop("a layer"))
+    watcher = watchdog.Watch(Job(0, range(2)), dist.HashStore, channel.fault)
     assert "NCCL failed in a layer: NCCL_ERROR_REMOTE_ERROR" in verdicts.get(timeout=30)
     watcher.close()

@@ -34,13 +34,10 @@ class ThreadJob(Job):
 
     def __init__(self, wire, rank, deferred):
         super().__init__(rank, range(wire.size))
-        self._wire, self._deferred = wire, deferred
+        self._wire, self.on_device = wire, "cpu" if deferred else None
 
     def bind(self, local, total):
         return lambda: self._wire.allreduce(self.rank, local, total)
-
-    def adds_on(self, device):
-        return self._deferred
 
     def link(self, key, members, device):
         return (lambda tensor: self.bind(tensor.numpy(), tensor.numpy())()) if device else self.bind

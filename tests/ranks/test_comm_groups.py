@@ -1,6 +1,8 @@
 """Groups and exchanges on real ranks, on both transports."""
 
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,6 +117,23 @@ def test_a_waiting_rank_keeps_the_scripts_own_messages_moving(world):
     if world.rank == 0:
         MPI.Request.Waitall(sends)
     strided.Free()
+
+
+def test_a_warm_forward_and_backward_enters_at_most_seven_files(world):
+    layer, x = syncnorm.SyncBatchNorm2d(4), torch.randn(2, 4, 3, 3, requires_grad=True)
+    gradient = torch.randn_like(x)
+    for _ in range(3):
+        layer(x).backward(gradient)
+    entered = set()
+    sys.setprofile(lambda frame, event, _: entered.add(Path(frame.f_code.co_filename)))
+    try:
+        layer(x).backward(gradient)
+    finally:
+        sys.setprofile(None)
+    package = Path(syncnorm.__file__).parent
+    files = {path.relative_to(package) for path in entered if path.is_relative_to(package)}
+    assert len(files) <= 7, files
+    assert (Path("comm/channel.py") in files) == (world.size > 1)
 
 
 @needs_gpu

@@ -40,7 +40,7 @@ def run(transport, exchanges):
 
 
 for transport in "mpi", "torch":
-    for late in range(world.size):  # a rank connects to the board at its first long wait
+    for late in range(world.size):  # a rank connects to the watchdogs' store at its first long wait
         run(transport, 2000)
         time.sleep(3 * (world.rank == late))
     run(transport, 2000)

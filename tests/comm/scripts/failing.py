@@ -15,11 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import syncnorm
 from syncnorm import comm
-from syncnorm.comm import discovery, watchdog
+from syncnorm.comm import discovery, shutdown, watchdog
 from syncnorm.comm.distributed import TorchJob
 from syncnorm.comm.environment import detect_launch
 
 RANK = detect_launch().rank
+if "SYNCNORM_TEST_SHORT_TIMERS" in os.environ:
+    watchdog.TICK, watchdog.SETTLED, shutdown.GRACE = 0.1, 0.5, 0.5
 
 
 def say(text):
@@ -77,7 +79,6 @@ def diverge_unseen():
     """As on NCCL, where the host does not wait for the verdict."""
     from tests.emulator import emulate_cuda
 
-    TorchJob.adds_on = lambda self, device: True
     on_gloo = TorchJob.link
 
     def link(job, key, members, device):
@@ -86,6 +87,7 @@ def diverge_unseen():
 
     TorchJob.link = link
     syncnorm.init("cpu", transport="torch")
+    discovery.torch_job().on_device = "cpu"
     model = syncnorm.convert(nn.ModuleDict({"left": nn.BatchNorm1d(4), "right": nn.BatchNorm1d(4)}))
     with emulate_cuda():
         train(model["right"], 1)
@@ -164,14 +166,12 @@ def die(how, when="late"):
             raise SystemExit("no data")
         if how == "_exit":
             os._exit(0)
-        if how == "return":
-            return 5
         os.kill(os.getpid(), signal.Signals[how])
     time.sleep(600)
 
 
 def stall(where):
-    watchdog.STALL = 2
+    watchdog.STALL = 1
     model = network()
     if where == "exchange":
         syncnorm.init("cpu")
@@ -179,7 +179,7 @@ def stall(where):
     mark()
     if RANK == 1:
         time.sleep(600)
-    syncnorm.init("cpu", timeout=3)
+    syncnorm.init("cpu", timeout=2)
     train(model, 1)
 
 
@@ -195,4 +195,4 @@ def start_twice():
 
 
 if __name__ == "__main__":
-    sys.exit(globals()[sys.argv[1]](*sys.argv[2:]))
+    globals()[sys.argv[1]](*sys.argv[2:])

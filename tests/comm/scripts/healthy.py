@@ -24,6 +24,8 @@ def listeners():
     return {s.laddr for s in psutil.Process().net_connections() if s.status == psutil.CONN_LISTEN}
 
 
+if "SYNCNORM_TEST_SHORT_TIMERS" in os.environ:
+    watchdog.TICK, watchdog.SETTLED = 0.05, 0.2
 inherited = listeners()  # from mpiexec
 world = syncnorm.init("cpu")  # at the top level, so spawned workers run it too
 
@@ -76,7 +78,7 @@ def ranks_added():
 
 
 def alone():
-    """Long enough for every verdict to fall, and for the note of a stall."""
+    """Long enough for every verdict to fall."""
     if world.rank == 0:
         time.sleep(watchdog.SETTLED + 6 * watchdog.TICK)
 
