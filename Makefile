@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= runs
 
-.PHONY: demo test test-openmpi lint docs bench test-gpu bench-gpu
+.PHONY: demo test test-openmpi lint docs bench bench-record bench-page test-gpu bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/syncnorm launch -n 2 examples/train.py
@@ -28,6 +28,14 @@ docs: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/syncnorm bench
+
+# The manual's CPU results. `make bench-record SUITES=compiled` adds those that wait for torch.compile.
+SUITES ?= layers memory activations step bandwidth lrn scaling startup binary
+bench-record: $(VENV)/.dev
+	$(BIN)/syncnorm bench $(SUITES) --full --device cpu --out docs/results/cpu
+
+bench-page: $(VENV)/.dev
+	$(BIN)/syncnorm bench-report docs/results --page docs/benchmarks.md
 
 # The GPU targets install nothing: they use PYTHON's own environment, and work offline.
 test-gpu:

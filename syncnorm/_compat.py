@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.nn.modules import batchnorm, instancenorm
+from torch.nn.modules import _functions, batchnorm, instancenorm
 from torch.utils import _python_dispatch
 
 _C: Any = torch._C
@@ -54,6 +54,7 @@ def default_group_collectives() -> dict[str, list[tuple[int, str]]]:
 NormBase = batchnorm._NormBase
 BatchNormBase = batchnorm._BatchNorm
 InstanceNormBase = instancenorm._InstanceNorm
+TorchSyncFunction = _functions.SyncBatchNorm  # what `nn.SyncBatchNorm` applies, among several ranks only
 # The attributes that hold a module's own tensors by name. Reading five through `__getattr__` takes 3 µs.
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
 # The names under which wrappers hold the user's module.

@@ -1,5 +1,6 @@
 """Pins what each private torch name does, so that a release that changes one fails here."""
 
+import inspect
 import sys
 
 import pytest
@@ -19,6 +20,11 @@ def test_base_classes():
     assert issubclass(nn.InstanceNorm2d, _compat.InstanceNormBase)
     assert _compat.BatchNormBase.__bases__ == (_compat.NormBase,)
     assert not issubclass(_compat.InstanceNormBase, _compat.BatchNormBase)
+
+
+def test_the_function_behind_sync_batch_norm():
+    arguments = "input weight bias running_mean running_var eps momentum process_group world_size"
+    assert list(inspect.signature(_compat.TorchSyncFunction.forward).parameters)[1:] == arguments.split()
 
 
 def test_the_methods_that_layers_override():

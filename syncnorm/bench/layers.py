@@ -1,199 +1,93 @@
-"""The contenders for one layer: forward and backward on the same tensors."""
+"""The contenders for one layer: forward and backward on the same tensors, checked against float64."""
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import syncnorm
-from syncnorm.bench import cases, peers, reference
-from syncnorm.bench.cases import Case, Shape
-from syncnorm.bench.team import Team
-from syncnorm.bench.timing import Contender
+from syncnorm.bench import native, peers
+from syncnorm.bench.request import Case
+from syncnorm.bench.timing import Contender, Team
 
-Forward = Callable[[Tensor], Tensor]
-
-_CHECKED_CHANNELS = 8
-_SUPPLIED = ("eval", "frozen", "int8")
-_ACTIVATIONS = {"relu": "relu", "residual": "relu"} | {curve: curve for curve in cases.CURVES}
+# Size, α, β and k. An α this large makes a wrong window show in the check.
+_LRN = {"lrn": (5, 0.5, 0.75, 2.0), "wide-lrn": (21, 0.5, 0.75, 2.0)}
+_ACTIVATIONS = {"relu": "relu", "residual": "relu", "silu": "silu", "hardswish": "hardswish"}
 _TORCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
-_SYNCHRONIZED_PEERS: dict[str, Any] = {
-    cases.TORCH_SYNC: peers.TorchSyncBatchNorm,
-    cases.FAIRSCALE: peers.fairscale_norm,
-}
-# An α this large makes a wrong window show in the check.
-_LRN = {"size": 5, "alpha": 0.5, "k": 2.0}
+_CHECKED_CHANNELS = 4
 
 
-@functools.lru_cache(maxsize=3)  # the features of one shape follow each other
-def draw(team: Team, role: str, shape: Shape, dtype: str, layout: str) -> Tensor:
+@functools.lru_cache(maxsize=3)  # the contenders and kinds of one input follow each other
+def draw(team: Team, role: str, shape: str, dtype: str, layout: str) -> Tensor:
     """Each rank's values have another mean, so that statistics that are not shared fail the check."""
-    last = layout == "channels-last"
-    values = torch.empty((shape[0], *shape[2:], shape[1]) if last else shape, device=team.device)
+    values = torch.empty([*map(int, shape.split("x"))], dtype=getattr(torch, dtype), device=team.device)
     values.normal_(0.5 * (team.rank % 3), 1)
-    if dtype == "int8":
-        values.mul_(20).clamp_(-128, 127)
-    return (values.movedim(-1, 1) if last else values).to(getattr(torch, dtype))
-
-
-@dataclass(frozen=True)
-class Inputs:
-    x: Tensor
-    dy: Tensor
-    residual: Tensor | None
-    mask: Tensor | None
-
-    @classmethod
-    def of(cls, team: Team, case: Case) -> "Inputs":
-        def drawn(role: str) -> Tensor:
-            return draw(team, role, case.shape, case.dtype, case.layout).detach()
-
-        mask = None
-        if case.feature == "masked":  # samples are padded from half to none of their last axis
-            batch, width = case.shape[0], case.shape[-1]
-            lengths = torch.linspace(width / 2, width, batch).view(-1, *[1] * (len(case.shape) - 2))
-            mask = (torch.arange(width) < lengths).expand(batch, *case.shape[2:]).contiguous().to(team.device)
-        residual = drawn("residual").requires_grad_() if case.feature == "residual" else None
-        return cls(drawn("x"), drawn("dy"), residual, mask)
+    return values if layout == "contiguous" else values.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def contender(team: Team, case: Case, name: str) -> Contender:
-    inputs = Inputs.of(team, case)
-    if name in cases.COPIES:
-        return _copy(name, inputs.x)
-    ours = name.startswith(cases.OURS)
-    x, dy = inputs.x, inputs.dy
-    if case.feature == "lrn":
-        forward, others = _lrn(case, name), []
-        error = functools.partial(_lrn_error, case, inputs)
-    else:
-        layer = _layer(case, name).to(team.device, torch.promote_types(x.dtype, torch.float32))
-        forward = (
-            _our_forward(case, name, layer, inputs) if ours else _peer_forward(case, name, layer, inputs)
-        )
-        others = [layer.weight, layer.bias, *([] if inputs.residual is None else [inputs.residual])]
-        total = team.total if ours or name in _SYNCHRONIZED_PEERS else torch.clone
-        error = functools.partial(_batch_norm_error, case, inputs, layer, total)
-    if name in (cases.COMPILED, cases.TORCH_COMPILED):
-        forward = torch.compile(forward, dynamic=False)
-    # Converting to a peer's own format is not counted against it.
-    if name == cases.ONEDNN:
-        x, dy = x.to_mkldnn(), dy.to_mkldnn()
-    if name == cases.QUANTIZED:
-        x = torch.quantize_per_tensor(x.float(), 1.0, 0, torch.qint8)
-    tolerance = reference.TOLERANCES[case.dtype]
-    if case.feature in ("eval", "int8"):
-        return Contender(lambda: (forward(x),), error, tolerance, torch.no_grad)
-    leaves = [x.requires_grad_(), *others]
+    x, dy = draw(team, "x", *case[2:]).detach(), draw(team, "dy", *case[2:])
+    if name == "copy":
+        return Contender(functools.partial(torch.zeros_like(x).copy_, x))
+    layer, forward = _layer(case.kind, name, x)
+    leaves, extra = [x.requires_grad_(), *layer.parameters()], None
+    if case.kind == "residual":
+        leaves.append(extra := draw(team, "residual", *case[2:]).detach().requires_grad_())
+    if case.kind == "masked":  # from half to none of each sample is padding
+        positions = torch.arange(x[0, 0].numel())
+        lengths = torch.linspace(len(positions) / 2, len(positions), len(x))
+        extra = (positions < lengths[:, None]).view(x[:, 0].shape).to(x.device)
 
     def run() -> tuple[Tensor, ...]:
-        y = forward(x)
+        if case.kind == "eval":
+            with torch.no_grad():
+                return (forward(x, extra),)
+        y = forward(x, extra)
         return y, *torch.autograd.grad(y, leaves, dy)
 
-    transport = "torch" if name == cases.ON_TORCH else team.transport
-    return Contender(
-        run, error, tolerance, functools.partial(team.exchanging, transport) if ours else nullcontext
-    )
+    timed = native.LRN[name](x, dy, *_LRN[case.kind]) if name in native.LRN else run
+    return Contender(timed, lambda: {"error": _error(team, case.kind, name, timed(), x, dy, extra)})
 
 
-def _copy(name: str, x: Tensor) -> Contender:
-    source = x.as_strided((x.numel(),), (1,)).view(torch.uint8)
-    target = torch.zeros_like(source)
-    if name == cases.COPIES[1]:
-        return Contender(functools.partial(np.copyto, target.numpy(), source.numpy()))
-    return Contender(functools.partial(target.view(x.dtype).copy_, source.view(x.dtype)))
-
-
-def _layer(case: Case, name: str) -> Any:
-    channels = case.shape[1]
-    layer: Any
-    if name.startswith(cases.OURS):
-        layer = syncnorm.SyncBatchNorm(channels, activation=_ACTIVATIONS.get(case.feature))
+def _layer(kind: str, name: str, x: Tensor) -> tuple[nn.Module, Callable[[Tensor, Any], Tensor]]:
+    """Also its forward, a function of the input and of the residual or mask."""
+    layer: nn.Module
+    ours, activation = "syncnorm" in name, _ACTIVATIONS.get(kind)
+    if kind in _LRN:
+        layer = (syncnorm.LocalResponseNorm if ours else nn.LocalResponseNorm)(*_LRN[kind])
+    elif ours:
+        layer = syncnorm.SyncBatchNorm(x.shape[1], activation=activation)
     else:
-        local = _TORCH_NORMS[2 if case.feature == "masked" else len(case.shape)]
-        layer = _SYNCHRONIZED_PEERS.get(name, local)(channels)
-    ramp = torch.linspace(0.5, 1.5, channels)
-    layer.weight.data, layer.bias.data = ramp.clone(), ramp - 1
-    layer.running_mean, layer.running_var = 1 - ramp, 2 - ramp
-    return layer.train(case.feature not in _SUPPLIED)
+        layer = peers.prepare(name, _TORCH_NORMS[2 if kind == "masked" else x.dim()](x.shape[1]))
+    layer.to(x.device, torch.promote_types(x.dtype, torch.float32)).train(kind != "eval")
+    if kind == "masked":
+        return layer, lambda x, mask: layer(x, mask=mask) if ours else peers.masked_norm(layer, x, mask)
+    if kind == "residual":
+        return layer, lambda x, residual: layer(x, residual) if ours else layer(x).add_(residual).relu_()
+    if ours or not activation:
+        return layer, lambda x, _: layer(x)
+    # In place, torch's other activations would copy their input for backward.
+    return layer, lambda x, _: getattr(F, activation)(layer(x), inplace=activation == "relu")
 
 
-def _our_forward(case: Case, name: str, layer: Any, inputs: Inputs) -> Forward:
-    residual, mask = inputs.residual, inputs.mask
-    if name != cases.FUNCTION:
-        return layer if residual is None and mask is None else lambda x: layer(x, residual, mask)
-    function, activation = syncnorm.functional.batch_norm, layer.activation
-    state = layer.running_mean, layer.running_var, layer.weight, layer.bias, layer.training
-    return lambda x: function(x, *state, activation=activation, residual=residual, mask=mask)
-
-
-def _peer_forward(case: Case, name: str, layer: Any, inputs: Inputs) -> Forward:
-    if name == cases.QUANTIZED:
-        state = layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.eps
-        return lambda x: torch.ops.quantized.batch_norm2d(x, *state, 1.0, 0)
-    residual, mask = inputs.residual, inputs.mask
-    if residual is not None:
-        return lambda x: layer(x).add_(residual).relu_()
-    if mask is not None:
-        return lambda x: peers.masked_norm(layer, x, mask)
-    if case.feature in cases.CURVES:  # not in place, where torch would copy the input for backward
-        curve = getattr(F, case.feature)
-        return lambda x: curve(layer(x))
-    if case.feature == "int8":
-        return lambda x: layer(x.float()).clamp_(-128, 127).round_().to(torch.int8)
-    return (lambda x: layer(x).relu_()) if case.feature == "relu" else layer
-
-
-def _batch_norm_error(
-    case: Case, inputs: Inputs, layer: Any, total: reference.Total, outputs: tuple[Tensor, ...]
-) -> float:
-    """Channels are independent, so a few of them, the first and last included, keep the check cheap."""
-    chosen = torch.linspace(0, case.shape[1] - 1, _CHECKED_CHANNELS).long().to(inputs.x.device)
+def _error(team: Team, kind: str, name: str, outputs: tuple, x: Tensor, dy: Tensor, extra: Any) -> float:
+    """The mean error of y or dx against torch's layer in float64: on a few channels, or one sample of LRN."""
+    channels = torch.linspace(0, x.shape[1] - 1, _CHECKED_CHANNELS).long()
 
     def pick(tensor: Tensor) -> Tensor:
-        dense = tensor.int_repr() if tensor.is_quantized else tensor.detach().to_dense()
-        return (dense[chosen] if dense.dim() == 1 else dense[:, chosen]).double()
+        return (tensor[-1:] if kind in _LRN else tensor[:, channels]).detach().cpu().double()
 
-    x, actual = pick(inputs.x), [pick(output) for output in outputs]
-    weight, bias, mean, variance = (
-        reference.per_channel(pick(values), x)
-        for values in (layer.weight, layer.bias, layer.running_mean, layer.running_var)
-    )
-    expected = reference.batch_norm(
-        x,
-        pick(inputs.dy),
-        weight,
-        bias,
-        residual=0.0 if inputs.residual is None else pick(inputs.residual),
-        valid=x.new_ones(()) if inputs.mask is None else inputs.mask.unsqueeze(1).double(),
-        # The contender's own, since a result next to zero may round either way.
-        gate=actual[0] > 0 if _ACTIVATIONS.get(case.feature) == "relu" else None,
-        curve=getattr(F, case.feature) if case.feature in cases.CURVES else None,
-        supplied=(mean, variance) if case.feature in _SUPPLIED else None,
-        total=total,
-    )
-    if case.feature == "int8":
-        expected[0] = expected[0].clamp(-128, 127).round()
-    return max(map(reference.error, actual, expected))
+    def join(mine: Tensor) -> Tensor:
+        parts = [] if name == "torch" else team.gather(mine)
+        return torch.cat([mine, *parts[: team.rank], *parts[team.rank + 1 :]])
 
-
-def _lrn(case: Case, name: str) -> Forward:
-    options: dict[str, Any] = {"beta": case.beta, **_LRN}
-    if name == cases.FUNCTION:
-        return functools.partial(syncnorm.functional.local_response_norm, **options)
-    return (syncnorm.LocalResponseNorm if name.startswith(cases.OURS) else nn.LocalResponseNorm)(**options)
-
-
-def _lrn_error(case: Case, inputs: Inputs, outputs: tuple[Tensor, ...]) -> float:
-    """Samples are independent, so the last stands for all."""
-    x = inputs.x[-1:].detach().double().requires_grad_()
-    options: dict[str, Any] = {"beta": case.beta, **_LRN}
-    y = F.local_response_norm(x, **options)
-    expected = y.detach(), *torch.autograd.grad(y, x, inputs.dy[-1:].double())
-    return max(map(reference.error, [output[-1:].detach() for output in outputs], expected))
+    if extra is not None:
+        extra = join(extra.cpu() if kind == "masked" else pick(extra))
+    whole = join(pick(x)).requires_grad_()
+    y = _layer(kind, "torch", whole)[1](whole, extra)
+    expected = y.detach(), *torch.autograd.grad(y, whole, join(pick(dy)))
+    pairs = zip(map(pick, outputs[:2]), expected, strict=False)
+    return max((got - want[: len(got)]).abs().mean().nan_to_num(1e9).item() for got, want in pairs)

@@ -1,64 +1,40 @@
 """Other implementations, each set up the way that suits it best."""
 
-from collections.abc import Callable
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.modules import _functions
+from torch import Tensor, fx, nn
+from torch.utils.checkpoint import checkpoint
+
+from syncnorm import _compat
+
+_MOST_LAYERS_CHECKPOINTED = 4
 
 
-class TorchSyncBatchNorm(nn.BatchNorm2d):
-    """The training path of `torch.nn.SyncBatchNorm`, which the module itself skips in a world of one."""
+def prepare(name: str, model: nn.Module) -> nn.Module:
+    """The model as the contender `name` trains it."""
+    if name == "FairScale":
+        return import_module("fairscale.experimental.nn").SyncBatchNorm.convert_sync_batchnorm(model)
+    if name == "InPlace-ABN":
+        return _use_inplace_abn(model)
+    if name == "checkpointing":
+        _checkpoint_blocks(model)
+    if name == "SyncBatchNorm":
+        for layer in model.modules():
+            if isinstance(layer, _compat.BatchNormBase):
+                layer.__class__ = _TorchSyncBatchNorm
+    return model
+
+
+class _TorchSyncBatchNorm(nn.BatchNorm2d):
+    """The training path of `nn.SyncBatchNorm`, which the module itself skips in a world of one."""
 
     def forward(self, input: Tensor) -> Tensor:
         assert self.num_batches_tracked is not None
         self.num_batches_tracked.add_(1)
-        return _functions.SyncBatchNorm.apply(
-            input, self.weight, self.bias, self.running_mean, self.running_var, self.eps, self.momentum,
-            dist.group.WORLD, dist.get_world_size(),
-        )  # fmt: skip
-
-
-class WaitingBatchNorm(nn.BatchNorm2d):
-    """torch's local layer, made to wait for all ranks in each direction as any synchronized one must."""
-
-    def __init__(self, wait: Callable[[], object], channels: int) -> None:
-        super().__init__(channels)
-        self._wait_for_ranks = wait
-
-    def _wait(self, *_: object) -> None:
-        self._wait_for_ranks()
-
-    def forward(self, input: Tensor) -> Tensor:
-        self._wait()
-        y = super().forward(input)
-        if y.grad_fn is not None:
-            y.grad_fn.register_prehook(self._wait)
-        return y
-
-
-def fairscale_norm(channels: int) -> nn.Module:
-    from fairscale.experimental.nn import SyncBatchNorm
-
-    return SyncBatchNorm(channels)
-
-
-def brevitas_convolution(*arguments: int, **options: object) -> nn.Module:
-    """Binary weights scaled by each filter's mean magnitude, as ours are."""
-    from brevitas.core.function_wrapper import TensorClampSte
-    from brevitas.inject.enum import RestrictValueType, ScalingImplType, ScalingPerOutputType, StatsOp
-    from brevitas.nn import QuantConv2d
-    from brevitas.quant.binary import SignedBinaryWeightPerTensorConst
-
-    class PerFilter(SignedBinaryWeightPerTensorConst):
-        scaling_impl_type = ScalingImplType.STATS
-        scaling_stats_op = StatsOp.AVE
-        restrict_scaling_type = RestrictValueType.FP
-        scaling_per_output_type = ScalingPerOutputType.CHANNEL
-        tensor_clamp_impl = TensorClampSte  # the default overwrites the weights
-
-    return QuantConv2d(*arguments, weight_quant=PerFilter, **options)
+        state = self.weight, self.bias, self.running_mean, self.running_var, self.eps, self.momentum
+        return _compat.TorchSyncFunction.apply(input, *state, dist.group.WORLD, dist.get_world_size())
 
 
 def masked_norm(layer: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
@@ -67,3 +43,30 @@ def masked_norm(layer: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
     y = torch.zeros_like(positions)
     y[mask] = layer(positions[mask])
     return y.movedim(-1, 1)
+
+
+def _checkpoint_blocks(module: nn.Module) -> None:
+    """Checkpoints each outermost block that has only a few batch norms."""
+    count = sum(isinstance(each, nn.BatchNorm2d) for each in module.modules())
+    if count > _MOST_LAYERS_CHECKPOINTED or isinstance(module, nn.ModuleList | nn.ModuleDict):
+        for child in module.children():
+            _checkpoint_blocks(child)
+    elif count and not isinstance(module, nn.BatchNorm2d):
+        forward = module.forward
+        # DenseNet goes on appending to the list that it has passed.
+        module.forward = lambda x: checkpoint(forward, list(x) if type(x) is list else x, use_reentrant=False)
+
+
+def _use_inplace_abn(model: nn.Module) -> nn.Module:
+    """Replaces each batch norm and ReLU. The activation must be invertible, so it is a leaky ReLU."""
+    fused, traced = import_module("inplace_abn").InPlaceABN, fx.symbolic_trace(model)
+    calls = {node: traced.get_submodule(node.target) for node in traced.graph.find_nodes(op="call_module")}
+    for node, module in calls.items():
+        if isinstance(module, nn.ReLU) and isinstance(norm := calls.get(node.args[0]), nn.BatchNorm2d):
+            traced.add_submodule(node.args[0].target, fused(norm.num_features))
+            node.replace_all_uses_with(node.args[0])
+            traced.graph.erase_node(node)
+    if not any(isinstance(module, fused) for module in traced.modules()):
+        raise ValueError("the network has no batch norm that ReLU follows")
+    traced.recompile()
+    return traced

@@ -1,75 +1,91 @@
 """What every rank runs: the suites of one request, case by case."""
 
+import ctypes
 import functools
-import gc
+import json
 import os
+import platform
+import re
+import shutil
+import subprocess
 import sys
 import time
 import warnings
 from datetime import date
+from importlib.metadata import distributions
+from pathlib import Path
 
 import torch
 
-from syncnorm.bench import layers, memory, results, startup, steps, timing
-from syncnorm.bench.cases import COMPILED, PASSES, SUITES, TORCH_COMPILED, Case, Scope, select
-from syncnorm.bench.request import Request
-from syncnorm.bench.team import Team
+from syncnorm.bench import layers, report, steps
+from syncnorm.bench.request import LAYER_SUITES, SUITES, Case, Request
+from syncnorm.bench.timing import Team, race
 
-# A core's speed swings most on small inputs, and the worst case is the least of many such medians.
-_SMALL_BYTES, _SMALL_SECONDS = 512 << 10, 0.2
+# Loose enough for any honest way of rounding. Statistics that are not shared miss by far more.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 2e-2}
+_PACKAGES = r"syncnorm|torch|numba|mpi4py|mpich|cupy.*|fairscale|inplace.abn|onednn.*"
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def run(request: Request) -> int:
     """Returns this process's rank."""
-    warnings.filterwarnings("ignore", module=r"torch|fairscale|brevitas")
+    warnings.filterwarnings("ignore", module=r"torch|fairscale")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that finds peak memory logs every start
     os.environ.setdefault("YOLO_OFFLINE", "true")  # or importing Ultralytics looks for a network
+    # Freed memory stays in glibc's heap, so that no contender's outputs are page-faulted in anew.
+    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
     team = Team(request.device)
+    torch.set_num_threads(1)
+    torch.ones(2**30 if request.full else 0, dtype=torch.uint8)  # grows the heap ahead of time
     torch.manual_seed(team.rank)
     torch.backends.cudnn.benchmark = True
-    about = team.describe() | {"full": request.full, "command": request.command, "date": str(date.today())}
+    about = _describe(team) | {"command": request.command}
     for suite in request.suites:
-        started = time.monotonic()
-        chosen = select(suite, Scope(team.gpu, request.full, team.size), request.only, request.without)
         rows = []
-        for number, case in enumerate(chosen, 1):
-            measured = _measure(team, request, suite, case)
-            rows.append(results.Row(case, measured, torch.get_num_threads()))
+        for case, names in request.cases(suite, team.size).items():
+            rows.append(case._asdict() | {"results": measure(team, request, suite, case, names)})
             if team.rank == 0:
-                print(f"{suite} {number}/{len(chosen)}  {rows[-1].progress()}", flush=True)
-        data = results.Data(suite, about | {"seconds": round(time.monotonic() - started)}, rows)
+                print(report.progress(rows[-1]), flush=True)
         if team.rank == 0 and rows:
-            data.save(request.path(suite, team.size))
+            report.save(request.path(suite, team.size), about, rows)
     return team.rank
 
 
-def _measure(team: Team, request: Request, suite: str, case: Case) -> dict[str, timing.Result]:
+def measure(team: Team, request: Request, suite: str, case: Case, names: list[str]) -> dict[str, dict]:
+    names = [name for name in names if name not in request.without]
     if any(team.gather(time.time() > request.deadline)):
-        return {name: {"problem": results.OUT_OF_TIME} for name in case.contenders}
-    torch.set_num_threads(team.all_threads if case.all_threads else 1)
-    if case.feature == "startup":
-        waits = {name: team.gather(startup.measure(case, name, team.device)) for name in case.contenders}
-        return {name: _longest(ranks) for name, ranks in waits.items()}
-    if {COMPILED, TORCH_COMPILED} & set(case.contenders):
+        return {name: {"problem": report.OUT_OF_TIME} for name in names}
+    seconds = SUITES[suite]["seconds"]
+    if request.device == "cuda" or not request.full:
+        seconds = min(seconds, 0.5)
+    if suite == "compiled":
         torch.compiler.reset()  # past its limit of recompilations, torch would silently run eagerly
-    # Freezing what survives keeps this collection, and the next, short.
-    gc.collect()
-    gc.freeze()
-    team.touch_heap(32 * case.bytes)
-    contender = (layers if case.feature in PASSES else memory if suite == "memory" else steps).contender
-    builders = {name: functools.partial(contender, team, case, name) for name in case.contenders}
-    seconds = SUITES[suite].seconds if request.full else min(SUITES[suite].seconds / 3, 4)
-    if team.gpu:
-        seconds = min(seconds, 1)
-    elif request.full and case.bytes <= _SMALL_BYTES:
-        seconds = max(seconds, _SMALL_SECONDS)
-    return timing.race(team, builders, seconds, SUITES[suite].memory)
+    build = functools.partial((layers if suite in LAYER_SUITES else steps).contender, team, case)
+    results = race(team, names, build, seconds)
+    for result in results.values():
+        if result.get("error", 0) > TOLERANCES[case.dtype]:
+            result["problem"] = f"its mean error is over {TOLERANCES[case.dtype]}"
+    return results
 
 
-def _longest(ranks: list[timing.Result]) -> timing.Result:
-    failed = [rank for rank in ranks if "problem" in rank]
-    return failed[0] if failed else {cache: max(rank[cache] for rank in ranks) for cache in ranks[0]}
+def _describe(team: Team) -> dict:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    host = f"{processor[1] if processor else platform.machine()}, {os.cpu_count()} cores"
+    versions = {each.name.lower(): each.version for each in distributions() if each.name}
+    git = ["git", "-C", str(report.PACKAGE), "log", "-1", "--format=%h", "."]  # empty outside our checkout
+    commit = shutil.which("git") and subprocess.run(git, capture_output=True, text=True).stdout.strip()
+    return {
+        "commit": os.environ.get("SYNCNORM_COMMIT") or commit or "unknown",
+        "cuda_path": report.cuda_path_digest() if team.device.type == "cuda" else None,
+        "date": str(date.today()),
+        "hardware": torch.cuda.get_device_name() if team.device.type == "cuda" else host,
+        "host": host,
+        "ranks": team.size,
+        "transport": team.transport,
+        "versions": {name: versions[name] for name in sorted(versions) if re.fullmatch(_PACKAGES, name)},
+    }
 
 
 if __name__ == "__main__":
-    run(Request.decode(sys.argv[1]))
+    run(Request(**json.loads(sys.argv[1])))

@@ -1,151 +1,161 @@
-"""The benchmark page, made from data files alone."""
+"""The data files, with a row for each case, and the tables, page and plot that are made of them."""
 
+import hashlib
+import json
 import os
-from importlib.resources import files
+import re
+from collections import Counter
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+from urllib.parse import quote
 
-from syncnorm.bench import sections, targets
-from syncnorm.bench.results import Data, load_folder
-from syncnorm.bench.tables import paragraphs, size, table
+from syncnorm.bench.request import SUITES
 
-_SECTIONS = {
-    "layers": (
-        "Layers of real networks",
-        "The kernels were tuned on ResNet-50's shapes; any other network is held out. `relu` and `residual` "
-        "are fused in syncnorm, and followed by in-place operations in torch.",
-    ),
-    "activations": (
-        "Fused SiLU and Hardswish",
-        "On the inputs of EfficientNet-B0 and YOLO11n, against torch's layer followed by the activation.",
-    ),
-    "sizes": ("Sizes and bandwidth", "The plain layer, from tiny inputs to those that no cache holds."),
-    "lrn": (
-        "Local response normalization",
-        "A window of 5 channels, against `torch.nn.LocalResponseNorm`, in the dtypes that it takes.",
-    ),
-    "step": (
-        "Whole training steps",
-        "Forward, loss, backward and SGD, under DDP where there are several ranks. syncnorm is "
-        "`convert(model, fuse=True)`; torch is local batch norm. bfloat16 is autocast. *Kept in step*, "
-        "torch's layer also waits for the other ranks in each direction, and uses nothing that they send.",
-    ),
-    "memory": (
-        "Memory",
-        "Training steps without DDP, in float32. syncnorm is `convert(model, fuse=True)`, and torch is the "
-        "unconverted model. *Held* is what the forward leaves for backward, and *peak* the most in the whole "
-        "step, gradients included; both leave out the weights and the optimizer's state. Checkpointing wraps "
-        "each block of up to four batch norms. InPlace-ABN replaces each batch norm that a ReLU follows.",
-    ),
-    "graphs": (
-        "Whole steps as CUDA graphs",
-        "The same steps, captured and replayed, so that only the GPU's time counts. syncnorm is on NCCL.",
-    ),
-    "startup": (
-        "The first step",
-        "In a fresh process on every rank at once: importing the layers, `convert` and the first step, less "
-        "a later step. Each is one sample, and leaves out joining the job.",
-    ),
-    "scaling": (
-        "Scaling",
-        "Weak scaling keeps each rank's batch, and strong scaling the whole batch. Efficiency is images a "
-        "second for each rank, against the smallest job. The exchange share is the step's allreduces timed "
-        "alone. *Over no exchange* compares with the same step under `syncnorm.local()`, so it includes "
-        "waiting for slower ranks, and noise. Oversubscribed ranks share cores or GPUs: their times say "
-        "nothing about a cluster.",
-    ),
-    "binary": (
-        "Binary weights",
-        "A training step without DDP. torch is the float network and syncnorm is ratio 1. The stem and the "
-        "classifier stay real.",
-    ),
-    "threads": ("Threads", "One thread, then all of a rank's cores."),
-    "features": (
-        "Every feature",
-        "Through the module, the function and `torch.compile`. torch has no mask, so it gathers the valid "
-        "positions; for int8 it goes through float32, or uses its quantized operator.",
-    ),
-    "peers": ("Every peer", "oneDNN gets tensors that are already in its own format."),
-}
+# A `Case`'s fields, and `results`: each contender's figures. Loading adds what the file says about its run.
+Row = dict[str, Any]
+
+OUT_OF_TIME = "the time limit had passed"
+PACKAGE = Path(__file__).parents[1]
+_FORMAT = 2
+_NAME = "{network} {kind} {shape} {dtype} {layout}"
+_BASELINES = "torch", "SyncBatchNorm", "FairScale", "oneDNN", "cuDNN", "copy"
+_HEADINGS = {"seconds": "time", "rate": "images a second", "cold": "cold cache", "warm": "warm cache"}
+_PASSES = {"plain": 8, "masked": 8, "eval": 2, "lrn": 5, "wide-lrn": 5}  # over memory. A copy makes two.
+_BEGIN, _END = "<!-- made by syncnorm bench-report -->", "<!-- end of results -->"
 
 
-def find_runs(folder: Path) -> dict[Path, list[Data]]:
-    """The data in `folder` and in each folder under it. One folder holds one machine's results."""
-    folders = [folder, *sorted(path for path in folder.glob("*") if path.is_dir())]
-    runs = {path: datasets for path in folders if (datasets := load_folder(path))}
-    if not runs:
-        raise ValueError(f"there are no results of syncnorm bench in {folder}")
-    for path, datasets in runs.items():
-        if len({machine(data) for data in datasets}) > 1:
-            raise ValueError(f"{path} mixes results from different hardware; give each a folder of its own")
-    return runs
+def save(path: Path, about: dict, rows: list[Row]) -> None:
+    lines, partial = ",\n".join(map(json.dumps, rows)), path.with_suffix(".partial")
+    partial.write_text(f'{{"format": {_FORMAT}, "about": {json.dumps(about)}, "rows": [\n{lines}\n]}}\n')
+    partial.replace(path)  # the old file stays until the new one is whole
 
 
-def machine(data: Data) -> str:
-    hardware = data.about["hardware"]
-    return hardware.get("gpu") or f"{hardware['cpu']}, {hardware['cores']} cores"
+def load(path: Path) -> list[Row]:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] != _FORMAT:
+            raise ValueError(f"its format is {content['format']}, and this release reads {_FORMAT}")
+        return [content["about"] | row for row in content["rows"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not a data file of syncnorm bench: {error}") from None
 
 
-def of_suite(datasets: list[Data], suite: str) -> list[Data]:
-    return [data for data in datasets if data.suite == suite]
+def cuda_path_digest() -> str:
+    """Changes with any source that a GPU job's layers run."""
+    sources = sorted(path for end in ("py", "cu", "cuh") for path in PACKAGE.rglob(f"*.{end}"))
+    kept = [path for path in sources if not {"bench", "cli", "cpu"} & set(path.relative_to(PACKAGE).parts)]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, kept))).hexdigest()[:12]
 
 
-def page(runs: dict[Path, list[Data]], home: Path) -> str:
-    """The page, for a file in the folder `home`."""
-    on_gpu = any(datasets[0].about["device"] == "cuda" for datasets in runs.values())
-    parts = [
-        "# Benchmarks",
-        "`syncnorm bench-report` makes this page from the data files. See [the method](#method), and "
-        "[how to run it](#running-it).",
-        "" if on_gpu else "**Every figure here is from a CPU. Speed on a GPU has not been measured.**",
+def _figure(row: Row, name: str, key: str) -> float | None:
+    result = row["results"].get(name, {})
+    if key == "rate" and "seconds" in result:
+        return row["ranks"] * int(row["shape"].split("x")[0]) / result["seconds"]
+    return result.get(key)
+
+
+def _text(key: str, value: float) -> str:
+    if key in ("held", "peak", "rate"):
+        return f"{value:,.1f}" if key == "rate" else f"{value / 1e6:,.1f} MB"
+    scale, unit = (1, "s") if value >= 0.9995 else (1e3, "ms") if value >= 0.9995e-3 else (1e6, "µs")
+    return f"{value * scale:.3g} {unit}"
+
+
+def _cells(rows: list[Row], name: str, key: str) -> dict[str, str]:
+    """A contender's figure, then how it compares with each baseline's. Several rows give geometric means."""
+    measured = [(row, value) for row in rows if (value := _figure(row, name, key) or 0) > 0]
+    cells = {_HEADINGS.get(key, key): _text(key, geometric_mean(v for _, v in measured))} if measured else {}
+    for peer in _BASELINES:
+        ratios = [theirs / ours for row, ours in measured if (theirs := _figure(row, peer, key))]
+        if ratios and key in ("held", "peak"):
+            cells[f"{key} / {peer}'s"] = f"{1 / geometric_mean(ratios):.3f}"
+        elif ratios and peer == "copy":
+            cells["share of copy"] = f"{geometric_mean(ratios) * _PASSES[rows[0]['kind']] / 2:.0%}"
+        elif ratios and key == "seconds":
+            least = f" ({min(ratios):.2f}×)" * (len(ratios) > 1)
+            cells[f"speedup over {peer}"] = f"{geometric_mean(ratios):.2f}×{least}"
+    return cells
+
+
+def table(suite: str, rows: list[Row]) -> str:
+    """A line for each label and each contender that is no baseline, then whatever went wrong."""
+    groups: dict[str, list[Row]] = {}
+    for label in SUITES[suite].get("labels", [_NAME]):
+        for row in rows:
+            groups.setdefault(label.format(**row), []).append(row)
+    lines = []
+    for label, members in groups.items():
+        for name in dict.fromkeys(
+            name for row in members for name in row["results"] if name not in _BASELINES
+        ):
+            line = {"case": label + f" ({len(members)} inputs)" * (len(members) > 1), "contender": name}
+            for key in SUITES[suite].get("figures", ["seconds"]):
+                line |= _cells(members, name, key)
+            lines += [line] if len(line) > 2 else []
+    header = list(dict.fromkeys(heading for line in lines for heading in line))
+    grid = [
+        header,
+        ["---"] * len(header),
+        *([line.get(heading, "–") for heading in header] for line in lines),
     ]
-    for folder, datasets in runs.items():
-        parts += [f"## {machine(datasets[0])}", _conditions(datasets), targets.summary(datasets)]
-        for suite, (title, introduction) in _SECTIONS.items():
-            if chosen := of_suite(datasets, suite):
-                plot = folder / f"{suite}.png"
-                link = f"![{title}]({Path(os.path.relpath(plot, home)).as_posix()})" if plot.exists() else ""
-                parts += [f"### {title}", introduction, link, sections.tables(chosen)]
-        parts += ["### The runs", _runs(datasets)]
-    return paragraphs(*parts, files(__package__).joinpath("method.md").read_text(encoding="utf-8"))
+    text = "\n".join(f"| {' | '.join(cells)} |" for cells in grid if lines)
+    for (name, problem), count in Counter(each for row in rows for each in problems(row)).items():
+        text += f"\n\n{name}, in {count} of {len(rows)} cases: `{problem.replace('`', ' ')}`"
+    return text
 
 
-def _conditions(datasets: list[Data]) -> str:
-    about = datasets[0].about
-    hardware = about["hardware"]
-    alone = about["ranks"] == 1
-    return " ".join(
-        [
-            "One rank, with the exchange forced on."
-            if alone
-            else f"{about['ranks']} ranks, one thread each.",
-            f"{hardware['cpu']} ({hardware['instructions']}), {size(hardware['memory_bytes'])} of memory,",
-            f"{size(hardware['cache_bytes'])} of {'GPU L2' if 'gpu' in hardware else 'last-level'} cache.",
-            *["**The ranks are oversubscribed.**"] * about["oversubscribed"],
-            *["**A quick run: fewer and smaller cases than the targets are set for.**"]
-            * (not all(data.about["full"] for data in datasets)),
-        ]
-    )
+def problems(row: Row) -> list[tuple[str, str]]:
+    return [(name, result["problem"]) for name, result in row["results"].items() if "problem" in result]
 
 
-def _runs(datasets: list[Data]) -> str:
-    def listed(key: str) -> str:
-        kinds = (", ".join(f"{name} {value}" for name, value in data.about[key].items()) for data in datasets)
-        return "; or ".join(dict.fromkeys(kinds))
-
-    def faulted(data: Data) -> str:
-        counts = [result.get("faults") for row in data.rows for result in row.results.values()]
-        return f"{sum(map(bool, counts))} of {len(counts)}"
-
-    lines = [
-        (
-            data.suite,
-            *(data.about[key] for key in ("ranks", "date", "seconds")),
-            faulted(data),
-            f"`{data.about['command']}`",
-        )
-        for data in datasets
+def progress(row: Row) -> str:
+    times = [
+        (name, _text("seconds", time)) for name in row["results"] if (time := _figure(row, name, "seconds"))
     ]
-    return paragraphs(
-        table(("suite", "ranks", "date", "seconds", "figures with page faults", "command"), lines),
-        f"Versions: {listed('versions')}. Allocator: {listed('allocator') or 'unchanged'}.",
-    )
+    return "; ".join([_NAME.format(**row), *map(": ".join, times + problems(row))])
+
+
+def write_page(folder: Path, page: Path) -> None:
+    """Of the results in `folder` and the folders inside it. A page's text outside the two marks stays."""
+    parts: list[str] = []
+    for place in folder, *sorted(folder.glob("*/")):
+        first = True
+        for suite in SUITES:
+            paths = [path for path in place.glob(f"{suite}*.json") if ".filtered" not in path.name]
+            if not (
+                rows := sorted((row for path in paths for row in load(path)), key=lambda row: row["ranks"])
+            ):
+                continue
+            if first:
+                versions = ", ".join(map(" ".join, rows[0]["versions"].items()))
+                parts, first = [*parts, f"## {rows[0]['hardware']}", f"With {versions}."], False
+            parts += [f"### {SUITES[suite]['title']}", *dict.fromkeys(map(_origin, rows)), table(suite, rows)]
+            if len(paths) > 1 and suite == "scaling" and find_spec("matplotlib"):
+                _plot_scaling(rows, plot := place / "scaling.png")
+                parts.append(f"![Scaling]({quote(os.path.relpath(plot, page.parent))})")
+    if not parts:
+        raise ValueError(f"there are no results in {folder}")
+    kept = page.exists() and re.fullmatch(f"(.*){_BEGIN}.*{_END}(.*)", page.read_text("utf-8"), re.DOTALL)
+    before, after = kept.groups() if kept else ("# Benchmarks\n\n", "\n")
+    page.write_text(before + "\n\n".join([_BEGIN, *parts, _END]) + after, "utf-8")
+
+
+def _origin(row: Row) -> str:
+    text = "Commit {commit}, {date}, in a world of {ranks}.".format(**row)
+    stale = row["cuda_path"] and row["cuda_path"] != cuda_path_digest()
+    return f"{text} **Older code: the CUDA path has changed since.**" if stale else text
+
+
+def _plot_scaling(rows: list[Row], path: Path) -> None:
+    figure = import_module("matplotlib.figure").Figure(figsize=(9, 4), layout="constrained")
+    for kind, axes in zip(("weak", "strong"), figure.subplots(1, 2), strict=True):
+        chosen = [row for row in rows if row["kind"] == kind]
+        ranks = [row["ranks"] for row in chosen]
+        for name in rows[0]["results"]:
+            axes.plot(ranks, [_figure(row, name, "rate") for row in chosen], "o-", label=name)
+        axes.set(title=f"{kind} scaling", xlabel="ranks", xticks=ranks, ylabel=_HEADINGS["rate"], ylim=0)
+    axes.legend(title="{network} on {hardware}".format(**rows[0]))
+    figure.savefig(path, dpi=100, metadata={"Software": None})

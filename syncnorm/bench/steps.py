@@ -1,146 +1,131 @@
-"""The contenders for a whole training step."""
+"""The contenders for a whole training step. As a script, it prints the first step's extra wait."""
 
-import functools
+import os
+import re
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
+from importlib import import_module
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import syncnorm
-from syncnorm import comm
-from syncnorm._compat import convolve
-from syncnorm.bench import cases, layers, models, peers, reference
-from syncnorm.bench.cases import Case
-from syncnorm.bench.team import Team
-from syncnorm.bench.timing import Contender
+from syncnorm.bench import layers, peers
+from syncnorm.bench.request import Case
+from syncnorm.bench.timing import Contender, Team, now
 
-_TOLERANCE = 1e-2  # fifty layers amplify float32's rounding
-_FACTORIES: dict[str, dict[str, Any]] = {
-    cases.TORCH_SYNC: {"norm": peers.TorchSyncBatchNorm},
-    cases.FAIRSCALE: {"norm": peers.fairscale_norm},
-    cases.BREVITAS: {"conv": peers.brevitas_convolution},
-}
+_TORCHVISION_NAMES = {"EfficientNet-B0": "efficientnet_b0", "MobileNetV2": "mobilenet_v2"}
+_COMPILE_MODES = {"compiled": None, "reduce-overhead": "reduce-overhead"}
+# With these variables, a fresh process would take itself for a rank of this job.
+_LAUNCHERS = r"OMPI_|PMI|PALS_|MPI_LOCAL|HYDRA_|SLURM_|TORCHELASTIC_|SYNCNORM_|LOCAL_|RANK$|WORLD_SIZE$"
 
 
-@functools.lru_cache(maxsize=1)
-def _weights(network: str, channels: int) -> list[Tensor]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # the same on every rank
-        return [parameter.detach() for parameter in models.build(network, channels).parameters()]
+def build(network: str) -> nn.Module:
+    if network == "YOLO11n":
+        return import_module("ultralytics.nn.tasks").DetectionModel("yolo11n.yaml", verbose=False)
+    return import_module("torchvision.models").get_model(
+        _TORCHVISION_NAMES.get(network, network.replace("-", ""))
+    )
 
 
-def _model(team: Team, case: Case, **factories: Any) -> nn.Module:
-    model = models.build(case.network, case.shape[1], **factories)
-    for parameter, weight in zip(model.parameters(), _weights(case.network, case.shape[1]), strict=True):
-        parameter.detach().copy_(weight)
-    layout = torch.channels_last if case.layout == "channels-last" else torch.contiguous_format
-    return model.to(team.device, memory_format=layout)  # type: ignore[call-overload]
+class Step:
+    """Forward, loss, backward and SGD with momentum. bfloat16 runs under autocast."""
+
+    def __init__(self, model: Any, images: Tensor, half: bool = False, low_memory: bool = False) -> None:
+        self._model, self._images, self._half = model, images, half
+        self._saving = syncnorm.low_memory if low_memory else nullcontext
+        # A rate of zero costs the same, and keeps random data from driving the weights to NaN.
+        self._optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
+
+    def forward(self) -> Tensor:
+        with self._saving(), torch.autocast(self._images.device.type, torch.bfloat16, enabled=self._half):
+            return _loss(self._model(self._images))
+
+    def __call__(self) -> None:
+        self.forward().backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+
+def _loss(output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return output.float().square().mean()
+    return sum(map(_loss, output.values() if isinstance(output, dict) else output))  # of a detector
 
 
 def contender(team: Team, case: Case, name: str) -> Contender:
-    on_torch = name in (cases.ON_TORCH, cases.EXCHANGES[cases.ON_TORCH]) or case.feature == "graph"
-    transport = "torch" if on_torch else team.transport
+    if case.kind == "startup":
+        waits = _first_waits(case.network, case.shape, str(team.device))
+        return Contender(dict, waits.copy)
+    model: Any = peers.prepare(name, build(case.network))
+    layout = torch.channels_last if case.layout == "channels-last" else torch.contiguous_format
+    model.to(team.device, memory_format=layout)
+    if name == "syncnorm, binary":
+        syncnorm.binary.convert(model, skip=["conv1", "fc"])
+    elif "syncnorm" in name:
+        model = syncnorm.convert(model, fuse=True)
+    if team.size > 1 and case.kind not in ("memory", "binary", "graphed"):
+        model = nn.parallel.DistributedDataParallel(model)
+    kind = "eager" if name == "SyncBatchNorm" else case.kind  # it breaks a compiled graph at each layer
+    if kind in _COMPILE_MODES:
+        model = torch.compile(model, dynamic=False, mode=_COMPILE_MODES[kind])
     images = layers.draw(team, "x", case.shape, "float32", case.layout)
-    if name in cases.EXCHANGES.values():
-        return _exchanges_alone(team, case, images, transport)
-    factories, ratio, shared = _FACTORIES.get(name, {}), None, False
-    context: Callable[[], Any] = nullcontext
-    ours = name.startswith(cases.OURS)
-    if case.feature == "binary":
-        ratio = None if name == cases.TORCH else cases.RATIOS.get(name, 1.0)
-        if ours and ratio is not None:
-            factories = {"conv": functools.partial(syncnorm.BinaryConv2d, ratio=ratio)}
-    if name == cases.TORCH_WAITING:
-        message = comm.connect(transport).exchange("the benchmark", "wait", 1).open(team.device)
-        factories = {"norm": functools.partial(peers.WaitingBatchNorm, message.allreduce)}
-    model = trained = _model(team, case, **factories)
-    if case.feature != "binary":
-        shared = name not in (cases.TORCH, cases.TORCH_WAITING, cases.SILENT)
-        if ours:
-            model = trained = syncnorm.convert(model, fuse=name != cases.UNFUSED)
-            context = functools.partial(team.exchanging, transport) if shared else syncnorm.local
-        if team.size > 1:
-            trained = nn.parallel.DistributedDataParallel(model)
-    if name == cases.COMPILED:
-        trained = torch.compile(model, dynamic=False)  # type: ignore[assignment]
-
-    def error(_: None) -> float:
-        # Draws are random in training, so binary layers are checked in evaluation.
-        drawing = [layer for layer in model.modules() if hasattr(layer, "ratio")]
-        for layer in drawing:
-            layer.eval()
-        # cuDNN would round to TensorFloat-32.
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
-            sample, expected = _expected(team, case, shared, ratio)
-            found = reference.error(model(sample), expected)
-        model.train()
-        return found
-
-    step = models.training_step(trained, images, case.dtype)
-    if case.feature == "graph":
-        with context():
-            step = _Replay(step)
-    return Contender(step, error, _TOLERANCE, context)
+    step = Step(model, images, case.dtype == "bfloat16", name == "syncnorm, low_memory()")
+    if kind == "memory":
+        return Contender(step, lambda: {"held": _bytes(team, step.forward)[1], "peak": _bytes(team, step)[0]})
+    return Contender(_capture(step) if kind == "graphed" else step)
 
 
-class _Replay:
-    """A step captured as a CUDA graph, which leaves the host nothing to do."""
-
-    def __init__(self, step: Callable[[], None]) -> None:
-        self._step = step  # keeps the graph's tensors alive
-        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()
-            step()
-        with torch.cuda.graph(self._graph, stream=stream):
-            step()
-
-    def __call__(self) -> None:
-        self._graph.replay()
+def _capture(step: Step) -> Callable[[], object]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return lambda: (graph.replay(), step)  # the graph uses the step's tensors, which must stay alive
 
 
-class _ReferenceNorm(nn.BatchNorm2d):
-    def __init__(self, total: reference.Total, channels: int) -> None:
-        super().__init__(channels)
-        self.total = total
-
-    def forward(self, input: Tensor) -> Tensor:
-        return reference.standardize(input, self.total)  # the scale is still 1, and the shift 0
-
-
-class _ReferenceConvolution(nn.Conv2d):
-    def __init__(self, ratio: float, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.fraction = ratio
-
-    def forward(self, input: Tensor) -> Tensor:
-        return convolve(self, input, reference.binarize(self.weight, self.fraction), None)
+def _bytes(team: Team, run: Callable[[], Any]) -> tuple[int, int]:
+    """The most that a call takes from torch's allocator, and what it still holds while its result lives."""
+    if team.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before, _result = torch.cuda.memory_allocated(), run()
+        return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        _result = run()
+    assert profile.kineto_results is not None
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    totals = list(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    return max(totals), totals[-1]
 
 
-@functools.lru_cache(maxsize=4)
-def _expected(team: Team, case: Case, shared: bool, ratio: float | None) -> tuple[Tensor, Tensor]:
-    """A small batch, and the float64 network's output for it."""
-    sample = layers.draw(team, "sample", (2, case.shape[1], 64, 64), "float32", case.layout)
-    norm = functools.partial(_ReferenceNorm, team.total if shared else torch.clone)
-    conv = nn.Conv2d if ratio is None else functools.partial(_ReferenceConvolution, ratio)
-    return sample, _model(team, case, norm=norm, conv=conv).double()(sample.double())
+def _first_waits(*arguments: str) -> dict[str, float]:
+    """In fresh processes: one on an empty kernel cache, and one after it."""
+    command = [sys.executable, "-P", "-m", __name__, *arguments]
+    env = {key: value for key, value in os.environ.items() if not re.match(_LAUNCHERS, key)}
+    with tempfile.TemporaryDirectory() as folder:
+        env |= dict.fromkeys(("NUMBA_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"), folder)
+        return {cache: float(subprocess.check_output(command, env=env)) for cache in ("cold", "warm")}
 
 
-def _exchanges_alone(team: Team, case: Case, images: Tensor, transport: str) -> Contender:
-    """The allreduces that one step makes, back to back with no work between them."""
-    model = syncnorm.convert(_model(team, case))
-    with team.exchanging(transport):
-        models.training_step(model, images, case.dtype)()
-    members = [layer._member for layer in model.modules() if isinstance(layer, syncnorm.SyncBatchNorm)]
-    widths = [width for member in members for exchanges in member.met.values() for _, width in exchanges.made]
-    group = comm.connect(transport)
-    messages = [group.exchange("the benchmark", "exchange", width).open(team.device) for width in widths]
+def _first_wait(network: str, shape: str, device: str) -> float:
+    """From importing the layers to the end of their first step, less a later step."""
+    torch.set_num_threads(1)
+    model, images = build(network).to(device), torch.randn(*map(int, shape.split("x")), device=device)
+    Step(model, images)()  # torch's own first step is slow too, and is not ours
+    start = now(images.device)
+    (step := Step(syncnorm.convert(model, fuse=True), images))()
+    first = now(images.device)
+    step()
+    return round((first - start) - (now(images.device) - first), 3)
 
-    def run() -> None:
-        for message in messages:
-            message.allreduce()
 
-    return Contender(run, facts={"exchanges": len(widths), "bytes": 8 * sum(widths)})
+if __name__ == "__main__":
+    print(_first_wait(*sys.argv[1:]))

@@ -1,183 +1,134 @@
 """`syncnorm bench` and `bench-report`: checks the request, starts ranks if need be, and writes the page."""
 
+import json
 import math
 import os
 import re
 import shlex
+import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
+from dataclasses import asdict
 from enum import StrEnum
-from importlib.util import find_spec
+from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import BadParameter, Option
 
-from syncnorm.bench import report, sections, targets
-from syncnorm.bench.cases import SUITES, Scope, select
-from syncnorm.bench.request import Request
-from syncnorm.bench.results import Data
-from syncnorm.bench.tables import show
+from syncnorm.bench import report
+from syncnorm.bench.request import SUITES, Request
 from syncnorm.cli import machine
-from syncnorm.cli.output import say
-from syncnorm.cli.process import Guarded, exit_code, python_module
 from syncnorm.comm.environment import detect_launch
-from syncnorm.comm.placement import usable_cores
 
-_PATIENCE = 5  # seconds that interrupted ranks get to stop
-
-
-class Device(StrEnum):
-    CPU = "cpu"
-    CUDA = "cuda"
+Device = StrEnum("Device", ["cpu", "cuda"])
 
 
 def bench(
     suites: Annotated[list[str] | None, typer.Argument(help=f"Any of: {', '.join(SUITES)}.")] = None,
-    full: Annotated[
-        bool, typer.Option("--full/--quick", help="Every case (15 minutes), or a few (one minute).")
-    ] = False,
-    device: Annotated[Device | None, typer.Option(help="Default: a GPU, if any.")] = None,
-    ranks: Annotated[
-        int | None, typer.Option("--ranks", "-n", min=1, help="Default: 2 on a CPU, 1 on a GPU.")
-    ] = None,
-    scaling_ranks: Annotated[
-        str | None, typer.Option(metavar="1,2,4", help="Job sizes for scaling. Default on a CPU: 1,2,4.")
-    ] = None,
-    only: Annotated[list[str] | None, typer.Option(metavar="REGEX", help="Keep matching cases.")] = None,
-    without: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave a contender out.")] = None,
-    out: Annotated[Path | None, typer.Option(help="For the results. Default: under runs/bench.")] = None,
-    time_limit: Annotated[
-        float, typer.Option(min=0, help="Start no case after this many seconds.")
-    ] = math.inf,
-    list_cases: Annotated[bool, typer.Option("--list", help="Print the cases, and run nothing.")] = False,
+    full: Annotated[bool, Option("--full/--quick", help="Every case, or a few in about a minute.")] = False,
+    device: Annotated[Device | None, Option(help="Default: a GPU, if any.")] = None,
+    ranks: Annotated[int | None, Option("--ranks", "-n", min=1, help="Default: 2 CPU ranks, 1 GPU.")] = None,
+    scaling_ranks: Annotated[str | None, Option(metavar="1,2,4", help="Default: up to every GPU.")] = None,
+    shape: Annotated[list[str] | None, Option(metavar="8x64x56x56", help="Time this input instead.")] = None,
+    only: Annotated[list[str] | None, Option(metavar="REGEX", help="Keep matching cases.")] = None,
+    without: Annotated[list[str] | None, Option(metavar="NAME", help="Leave a contender out.")] = None,
+    out: Annotated[Path | None, Option(help="For the results. Default: under runs/bench.")] = None,
+    time_limit: Annotated[float, Option(min=0, help="Start no case after this many seconds.")] = math.inf,
+    list_cases: Annotated[bool, Option("--list", help="Print the cases, and run nothing.")] = False,
 ) -> None:
-    """Time the layers against their peers. Starts its own ranks, unless a launcher has."""
-    launch, gpus = detect_launch(), machine.count_gpus()
+    """Time the layers beside their peers. Starts its own ranks, unless a launcher has."""
+    launch, gpus, cores = detect_launch(), machine.count_gpus(), len(os.sched_getaffinity(0))
     launched = launch.size > 1 or launch.launcher not in ("none", "srun")  # a Slurm shell is a step of one
-    gpu = device == "cuda" or (device is None and gpus > 0)
-    if gpu and not gpus and not list_cases:
-        raise typer.BadParameter("this machine has no GPU", param_hint="--device")
+    kind = str(device or ("cuda" if gpus else "cpu"))
+    if kind == "cuda" and not gpus and not list_cases:
+        raise BadParameter("this machine has no GPU", param_hint="--device")
     if launched and (ranks or scaling_ranks):
-        raise typer.BadParameter(
-            f"the launcher has already started {launch.size} ranks", param_hint="--ranks"
-        )
-    ranks = launch.size if launched else ranks or (1 if gpu else 2)
-    sizes = {"scaling": _counts(scaling_ranks, gpus if gpu else 4), "threads": [1]}
-    usual = [
-        name for name, suite in SUITES.items() if suite.quick or (full and not (gpu and name == "threads"))
-    ]
-    kind = "cuda" if gpu else "cpu"
+        raise BadParameter(f"the launcher has already started {launch.size} ranks", param_hint="--ranks")
+    ranks = launch.size if launched else ranks or (1 if kind == "cuda" else 2)
+    sizes = [2**power for power in range((gpus if kind == "cuda" else min(cores, 8)).bit_length())]
+    if scaling_ranks is not None:
+        sizes = sorted(set(map(int, _numbers(scaling_ranks, "counts such as 1,2,4", range(1, 100)))))
+    usual = ["layers"] if shape else list(SUITES) if full else ["layers", "step", "lrn"]
     request = Request(
         suites=list(dict.fromkeys(suites or usual)),
         device=kind,
         full=full,
-        folder=str(out or Path("runs", "bench", f"{kind}-{ranks}-{'full' if full else 'quick'}")),
+        folder=str(out or Path("runs", "bench", f"{'full' if full else 'quick'}-{kind}-{ranks}")),
+        shapes=["x".join(_numbers(text, "sizes such as 8x64x56x56", range(2, 6))) for text in shape or []],
         only=only or [],
         without=without or [],
         deadline=time.time() + time_limit,
         command=shlex.join(["syncnorm", *sys.argv[1:]]),
     )
-    jobs = [
-        (size, suite) for suite in request.suites for size in ({} if launched else sizes).get(suite, [ranks])
-    ]
-    names = _case_names(request, jobs)
+    jobs = _jobs(request, ranks, [ranks] if launched else sizes)
     if list_cases:
-        typer.echo("\n".join(f"{suite}: {name}" for (_, suite), cases in names.items() for name in cases))
+        print(*(f"{job[0]}: {' '.join(case)}" for job in jobs for case in request.cases(*job)), sep="\n")
         return
-    _check_writable(Path(request.folder))
-    if launched:
-        from syncnorm.bench import rank
-
-        if rank.run(request) != 0:
-            return
-    else:
-        for size, group in groupby(names, key=lambda job: job[0]):
-            _start(size, replace(request, suites=[suite for _, suite in group]))
-    _finish(request, [request.path(suite, size) for size, suite in names])
+    try:
+        os.makedirs(request.folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=request.folder).close()
+    except OSError as error:
+        raise BadParameter(f"cannot write to {request.folder}: {error.strerror}") from None
+    if launched and import_module("syncnorm.bench.rank").run(request) != 0:
+        return
+    for size, group in groupby([] if launched else jobs, key=lambda job: job[1]):
+        # Pinned, so that two ranks never spin on one core. Slurm binds by itself.
+        bind = ["--bind"] * (size <= cores and "SLURM_JOB_ID" not in os.environ)
+        launcher = ["syncnorm", "launch", "--no-label", *bind, "-n", str(size), "-m"] * (size > 1)
+        part = json.dumps(asdict(request) | {"suites": [suite for suite, _ in group]})
+        if subprocess.run([sys.executable, "-P", "-m", *launcher, "syncnorm.bench.rank", part]).returncode:
+            raise typer.Exit(1)
+    _finish(request, jobs)
 
 
 def bench_report(
     folder: Annotated[Path, typer.Argument(help="Results, or a folder of folders of them.")],
-    page: Annotated[Path | None, typer.Option(help="Default: report.md in the folder.")] = None,
+    page: Annotated[Path | None, Option(help="Default: report.md in the folder.")] = None,
 ) -> None:
-    """Make the benchmark page and its plots from data files."""
+    """Make the benchmark page and its plot from data files."""
     page = page or folder / "report.md"
     try:
-        runs = report.find_runs(folder)
-        if find_spec("matplotlib"):
-            from syncnorm.bench import plots
-
-            for path, datasets in runs.items():
-                plots.draw(path, datasets)
-        else:
-            say("no plots: Matplotlib is not installed")
-        page.write_text(report.page(runs, page.parent), encoding="utf-8")
+        report.write_page(folder, page)
     except (ValueError, OSError) as error:
-        say(str(error))
-        raise typer.Exit(2) from None
-    for datasets in runs.values():
-        show(targets.summary(datasets))
-    say(f"wrote {page}")
+        raise BadParameter(str(error)) from None
+    print(f"wrote {page}")
 
 
-def _counts(text: str | None, most: int) -> list[int]:
-    if text is None:
-        return [2**power for power in range(most.bit_length())]
-    if not re.fullmatch(r"\s*[1-9]\d*\s*(,\s*[1-9]\d*\s*)*", text):
-        raise typer.BadParameter(f"expected counts such as 1,2,4, not {text!r}", param_hint="--scaling-ranks")
-    return sorted({int(count) for count in text.split(",")})
+def _numbers(text: str, expected: str, lengths: range) -> list[str]:
+    words = re.split(r"\s*[,xX×]\s*", text.strip("()[] "))
+    if len(words) not in lengths or not all(word.isdecimal() and int(word) for word in words):
+        raise BadParameter(f"expected {expected}, not {text!r}")
+    return words
 
 
-def _case_names(request: Request, jobs: list[tuple[int, str]]) -> dict[tuple[int, str], list[str]]:
-    """For each job size and suite that has any. Refuses a name or a pattern that selects nothing."""
+def _jobs(request: Request, ranks: int, sizes: list[int]) -> list[tuple[str, int]]:
+    """Each suite and number of ranks that has a case. Refuses a name or a pattern that selects nothing."""
     if unknown := set(request.suites) - set(SUITES):
-        raise typer.BadParameter(f"there is no suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
-    gpu = request.device == "cuda"
+        raise BadParameter(f"there is no suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
+    jobs = [(suite, size) for suite in request.suites for size in (sizes if suite == "scaling" else [ranks])]
     try:
-        chosen = {job: select(job[1], Scope(gpu, request.full, job[0]), request.only, []) for job in jobs}
+        present = {name for job in jobs for names in request.cases(*job).values() for name in names}
     except re.error as error:
-        raise typer.BadParameter(str(error), param_hint="--only") from None
-    if not any(chosen.values()):
-        raise typer.BadParameter("no case matches; --list alone shows their names", param_hint="--only")
-    present = {name for cases in chosen.values() for case in cases for name in case.contenders}
+        raise BadParameter(str(error), param_hint="--only") from None
+    if not present:
+        raise BadParameter("no case matches on this device; --list alone shows their names")
     if unknown := set(request.without) - present:
-        raise typer.BadParameter(f"{min(unknown)!r} is not among {sorted(present)}", param_hint="--without")
-    return {job: [case.name for case in cases] for job, cases in chosen.items() if cases}
+        raise BadParameter(f"{min(unknown)!r} is not among {sorted(present)}", param_hint="--without")
+    return [job for job in jobs if request.cases(*job)]
 
 
-def _check_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise typer.BadParameter(f"cannot write to {folder}: {error.strerror}", param_hint="--out") from None
-
-
-def _start(ranks: int, request: Request) -> None:
-    program = "syncnorm.bench.rank", request.encode()
-    # Pinned, so that two ranks never spin on one core. Slurm binds by itself.
-    bind = ["--bind"] * (ranks <= len(usable_cores()) and "SLURM_JOB_ID" not in os.environ)
-    launcher = ["syncnorm", "launch", "--no-label", *bind, "-n", str(ranks), "-m"] * (ranks > 1)
-    job = Guarded(python_module(*launcher, *program), patience=_PATIENCE)
-    try:
-        code = job.wait()
-    finally:
-        job.end(_PATIENCE)
-    if code:
-        raise typer.Exit(exit_code(code))
-
-
-def _finish(request: Request, paths: list[Path]) -> None:
-    datasets = [Data.load(path) for path in paths]
-    for suite in request.suites:
-        if chosen := report.of_suite(datasets, suite):
-            show(f"## {suite}\n\n{sections.tables(chosen)}")
-    if not request.filtered:
+def _finish(request: Request, jobs: list[tuple[str, int]]) -> None:
+    problems = []
+    for suite, group in groupby(jobs, key=lambda job: job[0]):
+        rows = [row for job in group for row in report.load(request.path(*job))]
+        print(f"\n## {SUITES[suite]['title']}\n\n{report.table(suite, rows)}")
+        problems += [problem for row in rows for name, problem in report.problems(row) if "syncnorm" in name]
+    if not (request.shapes or request.only or request.without):
         bench_report(Path(request.folder))
-    if failed := [row for data in datasets for row in data.rows if row.ours_failed()]:
-        say(f"syncnorm was wrong or could not run in {len(failed)} cases, such as {failed[0].progress()}")
-        raise typer.Exit(1)
+    # A network whose package is not installed is no failure.
+    if failed := [each for each in problems if not each.startswith((report.OUT_OF_TIME, "ModuleNotFound"))]:
+        sys.exit(f"syncnorm was wrong or could not run {len(failed)} times. The first: {failed[0]}")
