@@ -19,23 +19,11 @@ probability ∝ e. With mix() the step of SplitMix64, and top() the high 16 bits
     u = ((mix(mix(mix(mix(seed) + step) + index) + salt) >> 12) + ½)/2⁵²
 
 The salt sets apart layers that have the same seed, by something on which all ranks already agree.
+
+A backend has a class `Kernels(dtype, result_dtype, filters, size, device)`, whose `quantize` takes a packed
+`QUANTIZE`. `keys` is room for 2·`filters` int64 values, or 0 if all or none are kept.
 """
-
-from typing import Protocol
-
-import torch
 
 from syncnorm.kernels.record import Record
 
 QUANTIZE = Record("Quantize", "filters size weight result keys kept seed step index_mask")
-
-
-class Kernels(Protocol):
-    """The primitive for one pair of dtypes and one shape. `call` is a packed record."""
-
-    def __init__(
-        self, dtype: torch.dtype, result_dtype: torch.dtype, filters: int, size: int, device: torch.device
-    ) -> None: ...
-
-    def quantize(self, call: bytes) -> None:
-        """Writes `result`. `keys` is room for 2·`filters` int64 values, or 0 if all or none are kept."""

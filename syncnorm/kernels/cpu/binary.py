@@ -20,7 +20,7 @@ from syncnorm.kernels.cpu.runtime import (
     share,
     unpack,
 )
-from syncnorm.kernels.cpu.simd import ALL, LANES, Vec, absolute, add_lanes, first, select, vector
+from syncnorm.kernels.cpu.simd import LANES, absolute, add_lanes, first, select, vector
 from syncnorm.kernels.cpu.simd_memory import STORAGE, Pointer, load, pointer, read, rounded, store
 
 _QUANTIZE = QUANTIZE.dtype
@@ -35,22 +35,14 @@ class Kernels:
 
 
 @helper
-def _offsets(weight: Pointer, index: int, lanes: int, centre: float, unsigned: bool) -> Vec:
-    offsets = vector(absolute(load(weight, index, lanes)), np.float64) - centre
-    return select(lanes, absolute(offsets) if unsigned else offsets, 0.0)
-
-
-@helper
 def _mean_offset(weight: Pointer, start: int, size: int, centre: float, unsigned: bool) -> float:
     """The mean over one filter of |w| − centre, or of its magnitude."""
-    even = odd = vector(0.0, np.float64)  # two sums, so that neither add waits for the other
-    tail, stop = start + (size & -2 * LANES), start + size
-    for index in range(start, tail, 2 * LANES):
-        even += _offsets(weight, index, ALL, centre, unsigned)
-        odd += _offsets(weight, index + LANES, ALL, centre, unsigned)
-    for index in range(tail, stop, LANES):
-        even += _offsets(weight, index, first(stop - index), centre, unsigned)
-    return add_lanes(even + odd) / size
+    total = vector(0.0, np.float64)
+    for index in range(0, size, LANES):
+        lanes = first(size - index)
+        offsets = vector(absolute(load(weight, start + index, lanes)), np.float64) - centre
+        total += select(lanes, absolute(offsets) if unsigned else offsets, 0.0)
+    return add_lanes(total) / size
 
 
 @helper
@@ -99,12 +91,6 @@ def _cutoff(keys: Pointer, filters: int, kept: int) -> int:
     return cutoff
 
 
-@helper
-def _write(weight: Pointer, result: Pointer, index: int, lanes: int, real: bool, scale: Vec) -> None:
-    values = load(weight, index, lanes)
-    store(result, index, values if real else select(values < 0.0, 0.0 - scale, scale), lanes)
-
-
 def _quantize(stored: type, result_stored: type) -> Callable[[Any], None]:
     corrected = stored is np.float64
 
@@ -124,9 +110,10 @@ def _quantize(stored: type, result_stored: type) -> Callable[[Any], None]:
             start = row * size
             real = keys[row] >= cutoff if call.keys else call.kept > 0
             scale = rounded(scales[row] if call.keys else _scale(weight, start, size, corrected), weight)
-            tail = start + (size & -LANES)
-            for index in range(start, tail, LANES):
-                _write(weight, result, index, ALL, real, scale)
-            _write(weight, result, tail, first(start + size - tail), real, scale)
+            for index in range(0, size, LANES):
+                lanes = first(size - index)
+                values = load(weight, start + index, lanes)
+                binary = select(values < 0.0, 0.0 - scale, scale)
+                store(result, start + index, values if real else binary, lanes)
 
     return kernel

@@ -1,28 +1,26 @@
 """Local response normalization on the CPU: lays out the pipeline of `lrn_kernel` for one box."""
 
 import itertools
-import struct
 
 import torch
 
 from syncnorm.kernels.cpu.lrn_blocks import BLOCK
-from syncnorm.kernels.cpu.lrn_kernel import PREFETCH_CHUNKS, STREAM, local_response_norm
-from syncnorm.kernels.cpu.lrn_sums import CHUNK, STAGE
+from syncnorm.kernels.cpu.lrn_kernel import CHUNK, STAGE, STREAM, local_response_norm
 from syncnorm.kernels.cpu.runtime import ELEMENTS_PER_THREAD, compile_kernel, launcher
 from syncnorm.kernels.cpu.simd_memory import STORAGE
 from syncnorm.kernels.lrn import Box
 
 # Long rows are cut into strips, so that a window's rows stay in the cache. Narrow strips read memory badly.
 _WINDOW_CHUNKS, _NARROWEST_STRIP = 60, 2
-_address = struct.Struct("q").pack
 
 
 def _chunks(elements: int) -> int:
     return -(-elements // CHUNK)
 
 
-def _slots(chunks: int) -> int:
-    return 1 << (chunks - 1).bit_length()
+def _ring_length(chunks: int) -> int:
+    """A power of two, so that a mask wraps an index."""
+    return CHUNK << (chunks - 1).bit_length()
 
 
 class Kernel:
@@ -48,25 +46,22 @@ class Kernel:
         lags = list(itertools.accumulate(ahead))
         # Each stage's source, then the ring between the power and the last stage.
         spans = [back + 1 + on for back, on in zip(behind, ahead, strict=True)]
-        rings = [_slots(span) * CHUNK for span in (*spans, lags[-1] - lags[len(box.axes) - 1] + 1)]
+        rings = [_ring_length(span) for span in (*spans, lags[-1] - lags[len(box.axes) - 1] + 1)]
         starts = [0, *itertools.accumulate(length + BLOCK for length in rings)]
-        stages = [
+        self._stages = b"".join(
             STAGE.pack(
                 axis.stride, axis.period, axis.before * axis.stride, axis.after * axis.stride,
                 sum(1 << bit for bit in range(0, BLOCK - 1, axis.period)), BLOCK % axis.period, lags[i],
                 starts[i], rings[i] - 1, starts[i + 1], rings[i + 1] - 1,
             )
             for i, axis in enumerate(axes)
-        ]  # fmt: skip
+        )  # fmt: skip
 
         real = torch.promote_types(dtype, torch.float32)
-        places, slots = starts[-1] * real.itemsize, _slots(lags[-1] + 1 + PREFETCH_CHUNKS)
-        self._scratch_bytes = places + 16 * slots
-        stream = STREAM.pack(
-            0, self._scratch_bytes, chunks, rows, inner, strips, parts, sum(behind),
-            len(box.axes), len(stages), starts[-2], rings[-1] - 1, places, 2 * slots - 1,
-        )  # fmt: skip
-        self._constants = stream[8:] + b"".join(stages)
+        self._scratch_bytes = starts[-1] * real.itemsize
+        reach = sum(axis.after * axis.stride for axis in box.axes)
+        walk = chunks, rows, inner, strips, parts, sum(behind), reach
+        self._stream = *walk, len(box.axes), len(axes), starts[-2], rings[-1] - 1
         # Each thread fills the pipeline for itself, which should be the smaller part of its work.
         filling = sum(behind) + lags[-1] + 1
         self._threads = max(1, min(box.elements // ELEMENTS_PER_THREAD, chunks // filling))
@@ -77,4 +72,4 @@ class Kernel:
     def __call__(self, call: bytes) -> None:
         threads = min(self._threads, torch.get_num_threads())
         scratch = torch.empty(threads * self._scratch_bytes, dtype=torch.uint8, device="cpu")
-        self._run(call + _address(scratch.data_ptr()) + self._constants)
+        self._run(call + STREAM.pack(scratch.data_ptr(), self._scratch_bytes, *self._stream) + self._stages)

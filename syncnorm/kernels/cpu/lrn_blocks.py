@@ -1,118 +1,86 @@
-"""Four vectors at a time, as a tuple. One vector's chain of operations would leave the processor waiting."""
+"""Four vectors as one. Indexing the rings for each single vector would make the kernel 1.6 times slower."""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, models, register_model
 
 from syncnorm.kernels.cpu.runtime import helper
-from syncnorm.kernels.cpu.simd import ALL, LANES, call_llvm, fma, select
-from syncnorm.kernels.cpu.simd_memory import Pointer, load, store
+from syncnorm.kernels.cpu.simd import LANES, Vec, Vector, first
+from syncnorm.kernels.cpu.simd_memory import Pointer, load, prefetch, store
 
 BLOCK = 4 * LANES  # one integer has a bit for each lane
-_LINE_BYTES = 64
-
-Block = Any  # for annotations
 
 
-@helper
-def lowest(count: int) -> int:
-    """A block's first `count` lanes."""
-    return -1 if count >= BLOCK else (1 << max(count, 0)) - 1
+class _Block(Vector):
+    """Takes a vector's arithmetic, but not its comparisons or `select`."""
 
 
-@helper
-def load_whole(source: Pointer, at: int) -> Block:
-    return (
-        load(source, at, ALL),
-        load(source, at + LANES, ALL),
-        load(source, at + 2 * LANES, ALL),
-        load(source, at + 3 * LANES, ALL),
-    )
+@register_model(_Block)
+class _BlockModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, block: _Block) -> None:
+        super().__init__(manager, block, ir.VectorType(manager[block.element].get_value_type(), BLOCK))
 
 
-@helper
-def store_whole(target: Pointer, at: int, block: Block) -> None:
-    store(target, at, block[0], ALL)
-    store(target, at + LANES, block[1], ALL)
-    store(target, at + 2 * LANES, block[2], ALL)
-    store(target, at + 3 * LANES, block[3], ALL)
-
-
-@helper
-def load_first(source: Pointer, at: int, count: int) -> Block:
-    if count >= BLOCK:
-        return load_whole(source, at)
-    lanes = lowest(count)
-    return (
-        load(source, at, lanes),
-        load(source, at + LANES, lanes >> LANES),
-        load(source, at + 2 * LANES, lanes >> 2 * LANES),
-        load(source, at + 3 * LANES, lanes >> 3 * LANES),
-    )
-
-
-@helper
-def store_first(target: Pointer, at: int, block: Block, count: int) -> None:
-    if count >= BLOCK:
-        store_whole(target, at, block)
-        return
-    lanes = lowest(count)
-    store(target, at, block[0], lanes)
-    store(target, at + LANES, block[1], lanes >> LANES)
-    store(target, at + 2 * LANES, block[2], lanes >> 2 * LANES)
-    store(target, at + 3 * LANES, block[3], lanes >> 3 * LANES)
+def _pick(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, start: int, count: int) -> ir.Value:
+    lanes = ir.VectorType(ir.IntType(32), count)(list(range(start, start + count)))
+    return builder.shuffle_vector(left, right, lanes)
 
 
 @intrinsic
-def prefetch_block(_: Any, source: Any, at: Any) -> Any:
-    """Starts fetching a block, which need not exist, into the second cache: the first is full of rings."""
+def _join(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        left, right = (_pick(builder, args[at], args[at + 1], 0, 2 * LANES) for at in (0, 2))
+        return _pick(builder, left, right, 0, BLOCK)
 
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
-        start, word = (
-            builder.bitcast(builder.gep(args[0], [args[1]]), ir.IntType(8).as_pointer()),
-            ir.IntType(32),
-        )
-        for offset in range(0, BLOCK * source.dtype.bitwidth // 8, _LINE_BYTES):
-            line = builder.gep(start, [word(offset)])
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, word(0), word(2), word(1))
+    return _Block(a.element)(a, b, c, d), lower
 
-    return types.void(source, types.int64), lower
+
+@intrinsic
+def _split(_: Any, block: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        parts = [_pick(builder, args[0], args[0], start, LANES) for start in range(0, BLOCK, LANES)]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return types.UniTuple(Vector(block.element), 4)(block), lower
+
+
+@intrinsic
+def add_outside(_: Any, lanes: Any, a: Any, b: Any) -> Any:
+    """a in the given lanes, and a + b in the rest."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        flags = builder.bitcast(args[0], ir.VectorType(ir.IntType(1), BLOCK))
+        return builder.select(flags, args[1], builder.fadd(args[1], args[2]))
+
+    return a(types.int64, a, b), lower
 
 
 @helper
-def filled(value: float, like: Block) -> Block:
-    each = select(0, like[0], value)
-    return each, each, each, each
+def _lanes(count: int, part: int) -> int:
+    return first(max(count - part * LANES, 0))
 
 
 @helper
-def plus(a: Block, b: Block) -> Block:
-    return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
-
-
-@helper
-def plus_in(lanes: int, a: Block, b: Block) -> Block:
-    """a + b in the given lanes, and a in the rest."""
-    return (
-        select(lanes, a[0] + b[0], a[0]),
-        select(lanes >> LANES, a[1] + b[1], a[1]),
-        select(lanes >> 2 * LANES, a[2] + b[2], a[2]),
-        select(lanes >> 3 * LANES, a[3] + b[3], a[3]),
+def load_block(source: Pointer, at: int, count: int) -> Vec:
+    """The first `count` lanes, and 0 in the rest."""
+    return _join(
+        load(source, at, _lanes(count, 0)),
+        load(source, at + LANES, _lanes(count, 1)),
+        load(source, at + 2 * LANES, _lanes(count, 2)),
+        load(source, at + 3 * LANES, _lanes(count, 3)),
     )
 
 
 @helper
-def times(a: Block, b: Block) -> Block:
-    return a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]
+def store_block(target: Pointer, at: int, block: Vec, count: int) -> None:
+    parts = _split(block)
+    for part in range(4):
+        store(target, at + part * LANES, parts[part], _lanes(count, part))
 
 
 @helper
-def over(a: Block, b: Block) -> Block:
-    return a[0] / b[0], a[1] / b[1], a[2] / b[2], a[3] / b[3]
-
-
-@helper
-def multiply_add(a: Block, b: Block, c: Block) -> Block:
-    return fma(a[0], b[0], c[0]), fma(a[1], b[1], c[1]), fma(a[2], b[2], c[2]), fma(a[3], b[3], c[3])
+def prefetch_block(source: Pointer, at: int) -> None:
+    for part in range(4):
+        prefetch(source, at + part * LANES)

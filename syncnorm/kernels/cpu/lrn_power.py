@@ -1,10 +1,9 @@
-"""s^b on blocks, to within a few roundings. The C library's pow takes one element at a time.
+"""s^b on vectors, to within a few roundings. The C library's pow takes one element at a time.
 
 Each lane of s is positive and normal, inf or NaN.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -36,7 +35,7 @@ _THREE_QUARTERS = {32: _shortened(_binomial(-0.75, 12), 7, -0.122, 0.126), 64: _
 
 
 class _Emitter(Emitter):
-    """The steps of a power. Each is taken on all of a block's vectors before the next."""
+    """The steps of a power."""
 
     def log2(self, s: ir.Value) -> tuple[ir.Value, ir.Value]:
         """A whole part, and a fraction within ±0.5."""
@@ -84,48 +83,25 @@ class _Emitter(Emitter):
         return builder.select(builder.fcmp_ordered("==", s, self.kind(math.inf)), self.kind(0.0), result)
 
 
-def _join(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
-    if len(parts) == 1:
-        return parts[0]
-    left, right = _join(builder, parts[: len(parts) // 2]), _join(builder, parts[len(parts) // 2 :])
-    return builder.shuffle_vector(left, right, _run(0, 2 * left.type.count))
-
-
-def _run(start: int, count: int) -> ir.Value:
-    return ir.VectorType(ir.IntType(32), count)(list(range(start, start + count)))
-
-
-def _on_block(
-    builder: ir.IRBuilder, kind: Any, step: Callable[..., ir.Value], block: ir.Value, *constants: ir.Value
-) -> ir.Value:
-    """Runs an `_Emitter` method on the block as one long vector."""
-    s = _join(builder, [builder.extract_value(block, part) for part in range(kind.count)])
-    emitter = _Emitter(builder, s.type, kind.dtype.element.bitwidth)
-    result = step(emitter, s, *(_join(builder, [constant] * kind.count) for constant in constants))
-    lanes = s.type.count // kind.count
-    for part in range(kind.count):
-        block = builder.insert_value(
-            block, builder.shuffle_vector(result, result, _run(part * lanes, lanes)), part
-        )
-    return block
-
-
 @intrinsic
 def power(_: Any, s: Any, exponent: Any) -> Any:
     """s^exponent, for a float64 exponent that is not 0."""
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        real = s.dtype.element
+        real = s.element
         high = context.cast(builder, context.cast(builder, args[1], types.float64, real), real, types.float64)
         parts = (
-            as_vector(context, builder, part, types.float64, s.dtype)
+            as_vector(context, builder, part, types.float64, s)
             for part in (high, builder.fsub(args[1], high))
         )
-        return _on_block(builder, s, _Emitter.general, args[0], *parts)
+        return _Emitter(builder, args[0].type, real.bitwidth).general(args[0], *parts)
 
     return s(s, types.float64), lower
 
 
 @intrinsic
 def power_minus_three_quarters(_: Any, s: Any) -> Any:
-    return s(s), lambda context, builder, _, args: _on_block(builder, s, _Emitter.three_quarters, args[0])
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        return _Emitter(builder, args[0].type, s.element.bitwidth).three_quarters(args[0])
+
+    return s(s), lower

@@ -69,7 +69,7 @@ def as_vector(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: Any, w
         return (builder.fpext if wanted.element == types.float64 else builder.fptrunc)(value, target)
     scalar = context.cast(builder, value, kind, wanted.element)
     single = builder.insert_element(target(ir.Undefined), scalar, ir.IntType(32)(0))
-    return builder.shuffle_vector(single, single, ir.VectorType(ir.IntType(32), LANES)(None))
+    return builder.shuffle_vector(single, single, ir.VectorType(ir.IntType(32), target.count)(None))
 
 
 def _lowering(emit: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
