@@ -103,6 +103,7 @@ def test_exports_use_stock_operators(ratio):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_onnx_export():
     pytest.importorskip("onnxruntime")
     model, x = binary.convert(make_model()).eval(), torch.randn(2, 1, 6, 6)

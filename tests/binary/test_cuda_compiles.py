@@ -9,6 +9,7 @@ PAIRS = [(dtype, dtype) for dtype in (torch.float32, torch.float64, *HALVES)]
 PAIRS += [(torch.float32, half) for half in HALVES]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("dtypes", PAIRS, ids=str)
 def test_every_specialisation_compiles(dtypes, architecture):
