@@ -17,7 +17,9 @@ def doctor() -> None:
         # An interactive Slurm shell is a step of one task, and no launcher of ours.
         if outer.size == 1 and outer.launcher in ("none", "srun"):
             return _start_job()
-        healthy = _examine_rank()
+        from syncnorm.cli.examination import examine
+
+        healthy = examine()
     except (LaunchError, JobError) as error:
         print(f"problem: {error}", file=sys.stderr, flush=True)
         healthy = False
@@ -36,14 +38,3 @@ def _start_job() -> None:
             flush=True,
         )
     launch(["syncnorm", "doctor"], ranks=max(2, machine.count_gpus()), module=True, label=False)
-
-
-def _examine_rank() -> bool:
-    from syncnorm.cli import diagnosis, examination
-
-    world, records = examination.examine()
-    findings = diagnosis.diagnose(records)
-    if world.rank == 0:
-        diagnosis.show(records, findings)
-    examination.gather(None)  # the first rank to fail ends the job, and the report with it
-    return not any(finding.is_problem for finding in findings)

@@ -11,25 +11,29 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from rich.console import Console
 
 import syncnorm
 from syncnorm import comm
 from syncnorm.cli import machine
-from syncnorm.cli.diagnosis import EXCHANGE_DOUBLES, Record, Trial
+from syncnorm.cli.diagnosis import EXCHANGE_DOUBLES, Record, Trial, show
 from syncnorm.comm import discovery, placement
 
 _CHANNELS = 4
 _BURST = 20  # exchanges in one timing, since NCCL's are queued
 
 
-def examine() -> tuple[comm.World, list[Record]]:
-    """Every rank's record, on every rank."""
+def examine() -> bool:
+    """Whether the job has no problem. Rank 0 prints the report."""
     world = syncnorm.init(timeout=120)
-    on_gpu = world.device.type == "cuda"
-    gpu = torch.cuda.get_device_properties(world.device) if on_gpu else None
-    failure = _kernel_failure(world.device)
+    gpu = torch.cuda.get_device_properties(world.device) if world.device.type == "cuda" else None
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "mpi4py"))
+    # With a GPU for each rank of an MPI job, either transport may be the faster.
+    both = discovery.mpi_jobs and "nccl" in dist.get_backend_config()
+    transports = ["mpi", "torch"] if both else [world.transport] if world.transport else []
     # A rank whose kernels fail would leave the others waiting in the layer.
-    trials = {} if any(gather(failure)) else {name: _try(name, world) for name in transports(world)}
+    failure = _kernel_failure(world.device)
+    trials = {} if any(_gather(failure)) else {name: _try(name, world) for name in transports}
     record = Record(
         rank=world.rank,
         host=socket.gethostname(),
@@ -39,24 +43,19 @@ def examine() -> tuple[comm.World, list[Record]]:
         cores=placement.usable_cores(),
         host_cores=os.cpu_count() or 1,
         threads=torch.get_num_threads(),
-        software=_software(),
-        transport=_transport(world),
+        software=f"syncnorm {syncnorm.__version__}, {packages}, Python {platform.python_version()}",
         kernel_failure=failure,
         trials=trials,
     )
-    return world, gather(record)
+    console = Console(markup=False, highlight=False, soft_wrap=True, quiet=world.rank > 0)
+    healthy = show(_gather(record), _transport(world), console)
+    return all(_gather(healthy))  # after the report, since the first rank to fail ends the job
 
 
-def gather(value: Any) -> list[Any]:
+def _gather(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
-
-
-def transports(world: comm.World) -> list[str]:
-    """The job's own. With a GPU for each rank of an MPI job both, because either may be the faster."""
-    both = discovery.mpi_jobs and "nccl" in dist.get_backend_config()
-    return ["mpi", "torch"] if both else [world.transport] if world.transport else []
 
 
 def _try(transport: str, world: comm.World) -> Trial:
@@ -67,16 +66,9 @@ def _try(transport: str, world: comm.World) -> Trial:
         return Trial(math.nan, [], 0, f"{type(error).__name__}: {error}")
 
 
-def _software() -> str:
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "mpi4py"))
-    return f"syncnorm {syncnorm.__version__}, {packages}, Python {platform.python_version()}"
-
-
 def _transport(world: comm.World) -> str:
-    if world.transport == "torch":
-        return f"torch.distributed, {dist.get_backend()}"
-    if world.transport is None:
-        return "none"
+    if world.transport != "mpi":
+        return f"torch.distributed, {dist.get_backend()}" if world.transport else "none"
     from mpi4py import MPI
 
     levels = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
@@ -87,7 +79,7 @@ def _transport(world: comm.World) -> str:
 def _kernel_failure(device: torch.device) -> str | None:
     try:
         with syncnorm.local():
-            _run_layer(*_shard(0), device)
+            _results(syncnorm.SyncBatchNorm2d(_CHANNELS), *_shard(0), device)
     except Exception as error:  # whatever it is, it belongs in the report
         return f"{type(error).__name__}: {error}"
     return None
@@ -100,24 +92,17 @@ def _shard(rank: int) -> tuple[torch.Tensor, torch.Tensor]:
     return values + 2 * (rank % 7), gradient
 
 
-def _run_layer(values: torch.Tensor, gradient: torch.Tensor, device: torch.device) -> list[torch.Tensor]:
-    layer = syncnorm.SyncBatchNorm2d(_CHANNELS).to(device)
-    return _results(layer, values.to(device), gradient.to(device))
-
-
-def _results(layer: Any, values: torch.Tensor, gradient: torch.Tensor) -> list[torch.Tensor]:
-    output = layer(values.requires_grad_())
-    (input_gradient,) = torch.autograd.grad(output, values, gradient)
-    return [output.detach(), input_gradient, layer.running_mean, layer.running_var]
+def _results(layer: Any, values: torch.Tensor, gradient: torch.Tensor, where: Any) -> list[torch.Tensor]:
+    output = layer.to(where)(values := values.to(where).requires_grad_())
+    (input_gradient,) = torch.autograd.grad(output, values, gradient.to(where))
+    return [one.detach().cpu() for one in (output, input_gradient, layer.running_mean, layer.running_var)]
 
 
 def _prove(world: comm.World) -> tuple[float, list[float]]:
     """The largest difference from float64 PyTorch on all ranks' data, and the running statistics."""
-    ours = [result.cpu() for result in _run_layer(*_shard(world.rank), world.device)]
+    ours = _results(syncnorm.SyncBatchNorm2d(_CHANNELS), *_shard(world.rank), world.device)
     values, gradients = zip(*map(_shard, range(world.size)), strict=True)
-    whole = _results(
-        torch.nn.BatchNorm2d(_CHANNELS).double(), torch.cat(values).double(), torch.cat(gradients)
-    )
+    whole = _results(torch.nn.BatchNorm2d(_CHANNELS), torch.cat(values), torch.cat(gradients), torch.float64)
     sizes = [len(shard) for shard in values]
     expected = [result.split(sizes)[world.rank] for result in whole[:2]] + whole[2:]
     errors = torch.stack([(got - want).abs().max() for got, want in zip(ours, expected, strict=True)])

@@ -94,20 +94,17 @@ def launch(
         raise LaunchError("give --hosts or --hostfile, not both")
     hosts = read_file(hostfile) if hostfile else [] if host_list is None else parse_list(host_list)
     library, gpus, extra = machine.find_library(), machine.count_gpus(), _split(mpi_args)
-    environment = {"PYTHONUNBUFFERED": "1"} | os.environ.copy()
-    in_slurm = bool(environment.get("SLURM_JOB_ID")) and not hosts
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    in_slurm = bool(os.environ.get("SLURM_JOB_ID")) and not hosts
     placed = place(hosts, ranks, max(gpus, 1)) if hosts else {}
     if library.is_open_mpi:  # which numbers this machine's ranks first, wherever it is listed
         placed = {name: placed[name] for name in sorted(placed, key=_is_elsewhere)}
     ranks = sum(placed.values()) or ranks or _default_ranks(gpus, in_slurm)
-    starter, visible = (
-        starters.srun(library, ranks, extra, environment) if in_slurm and not mpiexec else None,
-        None,
+    starter = starters.srun(library, ranks, extra) if in_slurm and not mpiexec else None
+    visible = None if starter else os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # mpiexec would pass it on
+    starter = starter or starters.mpiexec(
+        machine.find_mpiexec(library, mpiexec), library, ranks, placed, extra
     )
-    if not starter:
-        visible = environment.pop("CUDA_VISIBLE_DEVICES", None)  # mpiexec would pass it to every host
-        found = machine.find_mpiexec(library, mpiexec)
-        starter = starters.mpiexec(found, library, ranks, placed, extra, environment)
     if bind and not (starter.leaves_unbound and sys.platform == "linux"):
         raise LaunchError("--bind needs Linux, and cannot add to srun's binding or one given to mpiexec")
     task = Task(
@@ -131,7 +128,7 @@ def launch(
         print(f"# The last argument encodes what each of the {ranks} ranks runs: {program!a}")
         print(shlex.join(command))
     else:
-        raise typer.Exit(Supervisor(ranks, starter.carriers, grace).run(command, environment))
+        raise typer.Exit(Supervisor(ranks, starter.carriers, grace).run(command))
 
 
 def _extras(patch: bool, fuse: bool, profile: bool, profile_json: Path | None) -> Extras:
@@ -143,8 +140,8 @@ def _extras(patch: bool, fuse: bool, profile: bool, profile_json: Path | None) -
 
 
 def _default_ranks(gpus: int, in_slurm: bool) -> int:
-    if in_slurm and (tasks := starters.slurm_tasks(os.environ)):
-        return tasks
+    if in_slurm and (tasks := os.environ.get("SLURM_NTASKS")):
+        return int(tasks)
     gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", gpus))
     if gpus <= 1:
         say("no second GPU here, so one rank a machine; -n starts more")

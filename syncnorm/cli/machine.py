@@ -5,9 +5,10 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import mpi4py
 import psutil
 
 from syncnorm.cli import LaunchError
@@ -16,8 +17,7 @@ from syncnorm.comm.placement import mpi_vendor
 _INSTALL = "Load your cluster's MPI module, install openmpi-bin, or run: pip install mpich"
 
 
-@dataclass(frozen=True)
-class Library:
+class Library(NamedTuple):
     vendor: str
     version: tuple[int, ...]
     path: Path | None
@@ -32,10 +32,8 @@ class Library:
 
 def find_library() -> Library:
     """The MPI library that mpi4py loads, which is the one the ranks will load."""
+    mpi4py.rc.initialize = False
     try:
-        import mpi4py
-
-        mpi4py.rc.initialize = False
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         chosen = os.environ.get("MPI4PY_LIBMPI")
@@ -48,20 +46,17 @@ def find_library() -> Library:
 
 def find_mpiexec(library: Library, chosen: str | None = None) -> str:
     """The library's own mpiexec. Under another MPI's, every process would be rank 0 of 1."""
-    if chosen:
-        if not (found := shutil.which(chosen)):
-            raise LaunchError(f"--mpiexec: {chosen} is not a program")
-        if not belongs_to(found, library):
-            raise LaunchError(
-                f"{found} does not belong to {library}, which mpi4py loads. "
-                "Leave out --mpiexec, or set MPI4PY_LIBMPI to the library that it does belong to"
-            )
+    if chosen and (found := shutil.which(chosen)) and belongs_to(found, library):
         return os.path.abspath(found)
+    if chosen:
+        raise LaunchError(
+            f"{chosen} is no program, or does not belong to {library}, which mpi4py loads. "
+            "Leave out --mpiexec, or set MPI4PY_LIBMPI to the library that it does belong to"
+        )
     # Beside the library first: its environment need not be activated.
     folders = [str(prefix / "bin") for prefix in library.path.parents[:3]] if library.path else []
-    names = ["mpiexec.openmpi"] if library.is_open_mpi else ["mpiexec.hydra"]
     for folder in [*folders, *os.get_exec_path()]:
-        for name in ["mpiexec", *names]:
+        for name in "mpiexec", "mpiexec.openmpi" if library.is_open_mpi else "mpiexec.hydra":
             if (found := shutil.which(name, path=folder)) and belongs_to(found, library):
                 return os.path.abspath(found)
     raise LaunchError(
@@ -80,14 +75,7 @@ def belongs_to(mpiexec: str, library: Library) -> bool:
 def ask(command: list[str]) -> str:
     """What a quick query prints, or nothing if it cannot run."""
     try:
-        return subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            timeout=60,
-        ).stdout
+        return subprocess.run(command, input="", capture_output=True, errors="replace", timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
 

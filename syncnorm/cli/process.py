@@ -3,26 +3,21 @@
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 import time
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import Any
 
 # The read returns when the owner's end of the pipe closes, which even SIGKILL brings about.
 _SWEEP = 'trap "" HUP INT TERM USR1 USR2; read _; kill -s TERM -- "-$1" && sleep "$2"; kill -s KILL -- "-$1"'
 
 
-def _idle_shell(script: str, *arguments: str) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        ["/bin/sh", "-c", script, "syncnorm", *arguments],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
+def _idle_shell(script: str, *arguments: str) -> Popen[bytes]:
+    command = ["/bin/sh", "-c", script, "syncnorm", *arguments]
+    return Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
 
 
-class Guarded(subprocess.Popen[bytes]):
+class Guarded(Popen[bytes]):
     """Runs in a session of its own, so it gets only the signals that its owner passes on.
 
     If the owner dies, the child's process group is terminated, and killed `patience` seconds later.
@@ -31,6 +26,15 @@ class Guarded(subprocess.Popen[bytes]):
     def __init__(self, command: list[str], *, patience: int, **options: Any) -> None:
         super().__init__(command, start_new_session=True, **options)
         self._sweeper = _idle_shell(_SWEEP, str(self.pid), str(patience))
+        self._witness = _idle_shell("read _")
+
+    def pass_on(self, number: int) -> None:
+        """Unless the child has had it: Slurm and systemd signal all descendants, which ends the witness."""
+        try:
+            self._witness.wait(0.2)
+            self._witness = _idle_shell("read _")
+        except TimeoutExpired:
+            self.send_signal(number)
 
     def end(self, patience: float) -> None:
         """Ends whatever is left of the process group, by force after `patience` seconds."""
@@ -43,31 +47,17 @@ class Guarded(subprocess.Popen[bytes]):
                 os.killpg(self.pid, 0)
             os.killpg(self.pid, signal.SIGKILL)
         self.wait()
-        self._sweeper.kill()
-        self._sweeper.communicate()
+        for shell in self._sweeper, self._witness:
+            shell.kill()
+            shell.communicate()
 
 
-class Witness:
-    """Tells a signal for this process from one for all its descendants, as Slurm and systemd may send.
-
-    Passing on the second kind would deliver it twice. The witness is an idle child, which only that kills.
-    """
-
-    def __init__(self) -> None:
-        self._process = _idle_shell("read _")
-
-    def saw(self, number: int) -> bool:
-        try:
-            returncode = self._process.wait(timeout=0.2)
-        except subprocess.TimeoutExpired:
-            return False
-        self.dismiss()
-        self._process = _idle_shell("read _")
-        return returncode == -number
-
-    def dismiss(self) -> None:
-        self._process.kill()
-        self._process.communicate()
+def catch(*numbers: int) -> list[int]:
+    """The list that these signals go to from now on."""
+    arrived: list[int] = []
+    for number in numbers:
+        signal.signal(number, lambda number, _: arrived.append(number))
+    return arrived
 
 
 def python_module(name: str, *arguments: str) -> list[str]:

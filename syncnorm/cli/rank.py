@@ -9,17 +9,16 @@ import math
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
 from fractions import Fraction
 from io import FileIO
 from pathlib import Path
-from types import FrameType
+from subprocess import PIPE
 
 from syncnorm.cli.output import relay, say
-from syncnorm.cli.process import Guarded, Witness, exit_code, python_module
+from syncnorm.cli.process import Guarded, catch, exit_code, python_module
 from syncnorm.cli.task import Task
 from syncnorm.comm import network, placement
 from syncnorm.comm.environment import Launch, detect_launch, order_nccl_launches, torchrun_variables
@@ -28,27 +27,10 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 _EXIT_SECONDS = 3  # for a failed script to print its traceback and run its exit handlers
 
 
-class Signals:
-    """Collects the signals for the child."""
-
-    def __init__(self, disguises: dict[int, int]) -> None:
-        self.pending: list[int] = []
-        self.stop: int | None = None
-        self._disguises = disguises
-        for number in (*_STOPS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, *disguises):
-            signal.signal(number, self._note)
-
-    def _note(self, arrived: int, _: FrameType | None) -> None:
-        meant = self._disguises.get(arrived, arrived)
-        # Slurm signals the ranks and the launcher alike, and a second request would interrupt the first.
-        if not (meant in _STOPS and self.stop):
-            self.stop = meant if meant in _STOPS else self.stop
-            self.pending.append(meant)
-
-
-def run(task: Task, launch: Launch, signals: Signals) -> tuple[int, bool]:
-    """The program's code, or minus the signal that ended it, and whether it skipped its exit handlers."""
-    log = None
+def run(task: Task, launch: Launch) -> tuple[int, str | None]:
+    """The program's exit code, and what ended it, which is None if it was told to stop."""
+    disguises, log = dict(task.disguises), None
+    arrived = catch(*_STOPS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, *disguises)
     if task.log_folder:
         os.makedirs(task.log_folder, exist_ok=True)
         log = FileIO(os.path.join(task.log_folder, f"rank{launch.rank}.log"), "a")
@@ -56,36 +38,35 @@ def run(task: Task, launch: Launch, signals: Signals) -> tuple[int, bool]:
     notices, childs_end = os.pipe()  # on which the child announces the code that it is about to end with
     os.set_inheritable(childs_end, True)
     os.set_blocking(notices, False)
-    child = Guarded(
-        python_module("syncnorm.cli.script", str(childs_end), *task.encode()),
-        patience=0,
-        cwd=task.folder,
-        close_fds=False,  # MPI reaches its launcher through an inherited socket
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-    )
+    command = python_module("syncnorm.cli.script", str(childs_end), *task.encode())
+    # MPI reaches its launcher through an inherited socket.
+    child = Guarded(command, patience=0, cwd=task.folder, close_fds=False, stdout=PIPE, stderr=PIPE)
     relays = [
         threading.Thread(target=relay, args=(pipe.fileno(), target, label, log), daemon=True)
         for target, pipe in enumerate(filter(None, (child.stdout, child.stderr)), 1)
     ]
     for thread in relays:
         thread.start()
-    witness, parent, announced, deadline, running = Witness(), os.getppid(), b"", math.inf, True
+    parent, stop, announced, deadline, running = os.getppid(), None, b"", math.inf, True
     while running:
         time.sleep(0.02)
-        while signals.pending:
-            if not witness.saw(number := signals.pending.pop(0)):
-                child.send_signal(number)
+        while arrived:
+            meant = disguises.get(number := arrived.pop(0), number)
+            # Slurm signals the ranks and the launcher alike, and a second request would interrupt the first.
+            if not (meant in _STOPS and stop):
+                stop = meant if meant in _STOPS else stop
+                child.pass_on(meant)
         running = child.poll() is None and os.getppid() == parent and time.monotonic() < deadline
         with contextlib.suppress(BlockingIOError):
             announced += os.read(notices, 1)
         if any(announced):
             deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
-    witness.dismiss()
     child.end(patience=0.5)
     for thread in relays:
         thread.join(1)  # a process that has left the group may keep the pipe open
-    return max(announced, default=0) or child.returncode, not announced
+    if (code := max(announced, default=0) or child.returncode) < 0:
+        return exit_code(code), None if -code == stop else f", {signal.strsignal(-code)}"
+    return code, "" if code or announced or launch.size == 1 else ", by os._exit"
 
 
 def set_variables(task: Task, launch: Launch) -> None:
@@ -104,24 +85,20 @@ def set_variables(task: Task, launch: Launch) -> None:
         if not os.path.exists(os.path.expanduser("~/.openmpi/mca-params.conf")):
             os.environ.setdefault("OMPI_MCA_btl", "^tcp,ofi,openib,uct,usnic")
         return
-    node = bisect.bisect(task.first_ranks, launch.rank) - 1 if task.first_ranks else None
-    if node is None:
-        node = (
-            int(os.environ["SLURM_NODEID"]) if launch.launcher == "srun" else launch.rank // launch.local_size
-        )
-    address, port = (
-        os.environ.get("MASTER_ADDR") or task.first_host,
-        os.environ.get("MASTER_PORT") or task.port,
+    first_ranks = task.first_ranks or range(0, launch.size, launch.local_size)
+    node = (
+        os.environ["SLURM_NODEID"]
+        if launch.launcher == "srun"
+        else bisect.bisect(first_ranks, launch.rank) - 1
     )
-    os.environ.update(torchrun_variables(launch, node, address, int(port)))
+    master = os.environ.get("MASTER_ADDR") or task.first_host, os.environ.get("MASTER_PORT") or task.port
+    os.environ.update(torchrun_variables(launch, node, *master))
 
 
 def divide_cores(task: Task, launch: Launch) -> None:
     cores = placement.usable_cores()
     if task.cores == "pin":
-        os.sched_setaffinity(
-            0, pinned_cores(sorted(cores, key=_topology), launch.local_rank, launch.local_size)
-        )
+        os.sched_setaffinity(0, pinned_cores(sorted(cores, key=_topology), *launch[3:]))
     if task.cores != "leave" and (threads := placement.thread_count(Fraction(len(cores), launch.local_size))):
         os.environ["OMP_NUM_THREADS"] = str(threads)
 
@@ -141,21 +118,18 @@ def _topology(core: int) -> tuple[int, ...]:
 def main() -> None:
     for name in ("WORLD_SIZE", "TORCHELASTIC_RUN_ID"):  # inherited ones would hide srun's variables
         os.environ.pop(name, None)
-    task, launch, host = Task.decode(sys.argv[1:]), detect_launch(), socket.gethostname()
-    signals = Signals(dict(task.disguises))
+    task, launch = Task.decode(sys.argv[1:]), detect_launch()
+    who = f"rank {launch.rank} on {socket.gethostname()}"
     try:
         set_variables(task, launch)
         divide_cores(task, launch)
-        returncode, abrupt = run(task, launch, signals)
+        code, cause = run(task, launch)
     except OSError as error:
-        say(f"rank {launch.rank} on {host}: {error}")
-        returncode, abrupt = 1, False
-    code, left = exit_code(returncode), abrupt and not returncode and launch.size > 1
-    cause = f", {signal.strsignal(-returncode)}" if returncode < 0 else ", by os._exit" * left
-    # A rank that mpiexec terminated is not the cause, and its code must not pass for the job's.
-    if -returncode != signals.stop:
-        say(f"rank {launch.rank} on {host} ended with code {code}{cause} (job {task.job})")
-    if left:
+        say(f"{who}: {error}")
+        code, cause = 1, ""
+    if cause is not None:  # the code of a rank that mpiexec terminated must not pass for the job's
+        say(f"{who} ended with code {code}{cause} (job {task.job})")
+    if cause and not code:
         time.sleep(_EXIT_SECONDS)  # for the others to finish: mpiexec kills them if MPI was not finalized
     sys.exit(code)
 

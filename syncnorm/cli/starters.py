@@ -4,29 +4,23 @@ import os
 import re
 import shutil
 import signal
-from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from syncnorm.cli.machine import Library, ask
 
-_BINDING_OPTIONS = re.compile(r"--?(bind|map-by|cpu-|cpus-per|rankfile|rf$)|.*_binding_policy")
-_BINDING_VARIABLES = (
-    "HYDRA_BINDING",
-    "I_MPI_PIN_DOMAIN",
-    "OMPI_MCA_hwloc_base_binding_policy",
-    "PRTE_MCA_hwloc_default_binding_policy",
+# Options and variables by which the user binds ranks to cores.
+_BINDING = re.compile(
+    r"--?(bind|map-by|cpu-|cpus-per|rankfile|rf$)|.*_binding_policy|HYDRA_BINDING|I_MPI_PIN_DOMAIN"
 )
 # These describe one host or one launch, or Open MPI passes them on by itself.
 _STAYS_HERE = re.compile(r"(OMPI|OPAL|PRTE|PMIX?|SLURM|SSH|XDG|BASH)_.*|HOSTNAME|DISPLAY|TMPDIR|(OLD)?PWD|_")
 
 
-@dataclass(frozen=True)
-class Starter:
+class Starter(NamedTuple):
     """A command, up to the program that it starts."""
 
     command: list[str]
-    # A signal that the starter would act on itself travels as one that it forwards.
-    carriers: dict[signal.Signals, signal.Signals]
+    carriers: dict[int, int]  # a signal that the starter would act on travels as one that it forwards
     leaves_unbound: bool
 
     @property
@@ -35,18 +29,10 @@ class Starter:
         return [(carrier, meant) for meant, carrier in self.carriers.items() if carrier != signal.SIGINT]
 
 
-def mpiexec(
-    program: str,
-    library: Library,
-    ranks: int,
-    hosts: dict[str, int],
-    extra: list[str],
-    environment: Mapping[str, str],
-) -> Starter:
+def mpiexec(program: str, library: Library, ranks: int, hosts: dict[str, int], extra: list[str]) -> Starter:
     host_list = ",".join(f"{name}:{count}" for name, count in hosts.items())
-    unbound = not any(map(_BINDING_OPTIONS.match, extra)) and not any(
-        map(environment.get, _BINDING_VARIABLES)
-    )
+    unbound = not any(map(_BINDING.match, [*extra, *filter(os.environ.get, os.environ)]))
+    carriers: dict[int, int]
     if not library.is_open_mpi:
         options = ["-hosts", host_list] if hosts else []
         carriers = {signal.SIGUSR2: signal.SIGQUIT}
@@ -56,15 +42,15 @@ def mpiexec(
         options += ["--bind-to", "none"] if unbound else []
         options += ["--allow-run-as-root"] if os.geteuid() == 0 else []
         options += ["--host", host_list] if hosts else []
-        if hosts or any(map(environment.get, ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))):
-            for name in sorted(environment):
+        if hosts or any(map(os.environ.get, ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))):
+            for name in sorted(os.environ):
                 options += ["-x", name] if name.isidentifier() and not _STAYS_HERE.fullmatch(name) else []
         # Given SIGINT or SIGTERM, it kills the ranks within a second: too soon to save a checkpoint.
         carriers = {signal.SIGINT: signal.SIGALRM, signal.SIGTERM: signal.SIGABRT}
     return Starter([program, *options, *extra, "-n", str(ranks)], carriers, unbound)
 
 
-def srun(library: Library, ranks: int, extra: list[str], environment: Mapping[str, str]) -> Starter | None:
+def srun(library: Library, ranks: int, extra: list[str]) -> Starter | None:
     """None where this Slurm cannot wire up this MPI. mpiexec can, inside any allocation."""
     if not (program := shutil.which("srun")):
         return None
@@ -75,21 +61,15 @@ def srun(library: Library, ranks: int, extra: list[str], environment: Mapping[st
         "--disable-status",  # forward SIGINT
         "--kill-on-bad-exit=1",
     ]
-    if not environment.get("SLURM_MPI_TYPE"):
+    if not os.environ.get("SLURM_MPI_TYPE"):
         wanted = "pmix" if library.is_open_mpi else "cray_shasta" if "Cray" in library.vendor else "pmi2"
         # `srun --mpi=list` also names plugins that fail to load, so try this one.
         trial = f"--mpi={wanted} --overlap --nodes=1 --ntasks=1 /bin/echo syncnorm-ok"
         if "syncnorm-ok" not in ask([program, *trial.split()]):
             return None
         options.append(f"--mpi={wanted}")
-    if ranks != slurm_tasks(environment):
-        # The allocation's shape was meant for another number of tasks.
+    if str(ranks) != os.environ.get("SLURM_NTASKS"):  # the allocation's shape was meant for another number
         options.append("--overcommit")
-    elif cpus := environment.get("SLURM_CPUS_PER_TASK"):
+    elif cpus := os.environ.get("SLURM_CPUS_PER_TASK"):
         options.append(f"--cpus-per-task={cpus}")  # since 22.05, srun does not inherit it
     return Starter([program, *options, *extra], {signal.SIGTERM: signal.SIGINT}, leaves_unbound=False)
-
-
-def slurm_tasks(environment: Mapping[str, str]) -> int | None:
-    """The number of tasks that the allocation asked for, if it did."""
-    return int(environment["SLURM_NTASKS"]) if environment.get("SLURM_NTASKS") else None

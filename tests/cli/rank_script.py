@@ -26,6 +26,7 @@ def describe(*_):
     world = join()
     names = ("OMP_NUM_THREADS", "AWKWARD", "CUDA_VISIBLE_DEVICES", "UCX_NET_DEVICES", "RANK", "GROUP_RANK")
     facts = {name: os.environ.get(name) for name in names} | {
+        "malloc": [name for name in os.environ if name.startswith("MALLOC_")],
         "rank": world.rank,
         "size": world.size,
         "host": socket.gethostname(),
@@ -38,26 +39,19 @@ def describe(*_):
         print("facts", json.dumps(everyone))
 
 
+def double(number):
+    return 2 * number
+
+
 def chatter():
+    if RANK == 0:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:  # whose worker must find this script
+            print("read", input(), *pool.map(double, [21]), file=sys.stderr)
     join().Barrier()
     for number in range(200):
         print("line", number, "of", RANK)
     os.write(2, b"from C \xff\n")
     print("no newline", end="")
-
-
-def double(number):
-    return 2 * number
-
-
-def use_workers():
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print("doubled", pool.map(double, [21]))
-
-
-def echo():
-    if RANK == 0:
-        print("read", input())
 
 
 def fail(how):
@@ -78,7 +72,7 @@ def fail(how):
         os.kill(os.getpid(), signal.SIGKILL)
     if RANK == 1 and how == "abort":
         world.Abort(7)
-    world.Barrier()
+    time.sleep(FOR_EVER)
 
 
 def wait(style):

@@ -3,10 +3,11 @@ import sys
 
 import pytest
 import torch
+from rich.console import Console
 
 import syncnorm
 from syncnorm.cli import examination
-from syncnorm.cli.diagnosis import Record, Trial, diagnose, show
+from syncnorm.cli.diagnosis import Record, Trial, show
 from syncnorm.comm import World
 from tests.support.jobs import run, run_job
 
@@ -28,7 +29,6 @@ def record(rank, **changes):
         host_cores=16,
         threads=8,
         software="syncnorm 1",
-        transport="MPICH",
         kernel_failure=None,
         trials=trials(),
     )
@@ -86,8 +86,13 @@ def test_the_proof_fails_for_a_layer_that_stays_local():
     [
         ({"trials": trials(error=0.5)}, True, "not those of the whole batch", "another MPI"),
         ({"trials": trials(error=float("nan"))}, True, "not those of the whole batch", "another MPI"),
-        ({"trials": trials(running_statistics=[0.6])}, True, "statistics on rank 1", "another MPI"),
-        ({"trials": trials(failure="no peer access")}, True, "fails on rank 1: no peer", "--gpus-per-node"),
+        (
+            {"trials": trials(running_statistics=[0.6])},
+            True,
+            "rank 1: over mpi, the running statistics",
+            "another MPI",
+        ),
+        ({"trials": trials(failure="no peer access")}, True, "rank 1: mpi fails: no peer", "--gpus-per-node"),
         ({"kernel_failure": "ImportError: cupy"}, True, "ImportError: cupy", "cuda12"),
         ({"software": "syncnorm 2"}, False, "other software", "one environment"),
         ({"gpu_id": None}, False, "torch cannot use", "CUDA build"),
@@ -99,10 +104,9 @@ def test_the_proof_fails_for_a_layer_that_stays_local():
     ],
 )
 def test_each_fault_is_found_and_comes_with_its_fix(capsys, changes, is_problem, text, fix):
-    assert not diagnose([record(0), record(1)])
-    records = [record(0), record(1, **changes)]
-    (finding,) = diagnose(records)
-    assert finding.is_problem == is_problem and text in finding.text and fix in finding.fix
-    show(records, [finding])
+    assert show([record(0), record(1)], "MPICH", Console(markup=False, soft_wrap=True))
+    assert "fix:" not in capsys.readouterr().out
+    healthy = show([record(0), record(1, **changes)], "MPICH", Console(markup=False, soft_wrap=True))
     shown = capsys.readouterr().out
-    assert text in shown and fix in shown and ("synchronized:" in shown) != is_problem
+    assert text in shown and fix in shown and shown.count("fix:") == 1
+    assert healthy == ("synchronized:" in shown) != is_problem

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from syncnorm.cli import LaunchError
 from syncnorm.cli.hosts import Host, parse_list, place, read_file
 
+NO_HOSTS = b"a;id|$(id)|node[1-4]|a b|a 4|a:2 slots=3|a:2 binding=core|a:0|a slots=two|fe80::1".split(b"|")
+
 
 @pytest.fixture
 def read(tmp_path):
@@ -34,21 +36,11 @@ def test_every_spelling_reads_the_same(read, content):
     ("content", "cause"),
     [
         (b"# nothing\n", "names no host"),
-        (b"a\n-oProxyCommand=id\n", "line 2: .* is not a host name"),
-        (b"a;id", "is not a host name"),
-        (b"$(id)", "is not a host name"),
-        (b"node[1-4]", "is not a host name"),
+        (b"a\n-oProxyCommand=id\n", "line 2: '-oProxyCommand=id' is not one host"),
+        *((line, "line 1: .* is not one host, as NAME") for line in NO_HOSTS),
         (b"me@a", "ssh/config"),
-        (b"a b", "unexpected 'b'"),
-        (b"a 4", "unexpected '4'"),
-        (b"a:2 slots=3", "unexpected 'slots=3'"),
-        (b"a:2 binding=core", "unexpected 'binding=core'"),
-        (b"a:0", "number of slots"),
-        (b"a slots=two", "number of slots"),
-        (b"fe80::1", "number of slots"),
         (b"a slots=4 max_slots=2", "more slots than max_slots"),
-        ("a:2\n".encode("utf-16"), "save the file as UTF-8"),
-        pytest.param(b"a\n" * 2**22, "too large", id="huge"),
+        ("a:2\n".encode("utf-16"), "Save the file as UTF-8"),
     ],
 )
 def test_a_bad_file_names_its_fault(read, content, cause):

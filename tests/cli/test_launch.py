@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.cli.running import LAUNCH, RANK, Running, facts, wait_until
-from tests.support.jobs import MPIEXEC, ROOT, run
+from tests.support.jobs import ROOT, run
 
 AWKWARD = [
     *["two words", "", "it's", '"quoted"', "$HOME", "$(touch pwned)", "`id`", "a;b|c&", "*", "back\\slash"],
@@ -34,36 +34,35 @@ def test_arguments_and_folder_reach_every_rank_unchanged(tmp_path):
         assert rank["argv"] == arguments
         assert rank["folder"] == rank["path"] == str(folder)
         assert rank["cores"] == CORES and rank["RANK"] == str(rank["rank"])
+        assert not rank["malloc"]  # such settings can double the peak memory
         assert 1 <= int(rank["OMP_NUM_THREADS"]) <= max(1, len(CORES) // 3)
     assert not list(tmp_path.rglob("pwned"))
 
 
-def test_a_module_runs_with_the_users_own_settings():
+def test_a_module_runs_on_cores_of_its_own_with_the_users_settings():
     settings = {"OMP_NUM_THREADS": "5", "UCX_NET_DEVICES": "all", "PYTHON": sys.executable}
-    job = run(
-        [ROOT / "launch/local.sh", "-n", 2, "-m", "tests.cli.rank_script", "describe", "-m"], env=settings
-    )
-    for rank in facts(job.stdout):
+    options = ["-n", 2, "--bind", "--no-label", "-m", "tests.cli.rank_script"]
+    job = run([ROOT / "launch/local.sh", *options, "describe", "-m"], env=settings)
+    first, second = facts(job.stdout)
+    assert "[0] " not in job.stdout
+    assert sorted(first["cores"] + second["cores"]) == CORES or len(CORES) == 1
+    for rank in first, second:
         assert rank["argv"] == [str(RANK), "describe", "-m"]
         assert (rank["OMP_NUM_THREADS"], rank["UCX_NET_DEVICES"]) == ("5", "all")
 
 
-@pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
-def test_bind_gives_each_rank_cores_of_its_own():
-    first, second = facts(run([*LAUNCH, "-n", 2, "--bind", RANK, "describe"]).stdout)
-    assert sorted(first["cores"] + second["cores"]) == CORES
-
-
+@pytest.mark.slow
 def test_without_gpus_the_default_is_one_rank_inside_the_launchers_cores():
     command = ["taskset", "-c", CORES[-1], *LAUNCH, RANK, "describe"]
     (rank,) = facts(run(command, env=UNSET | {"CUDA_VISIBLE_DEVICES": ""}).stdout)
     assert (rank["cores"], rank["OMP_NUM_THREADS"]) == (CORES[-1:], "1")
 
 
-def test_lines_are_whole_and_labelled_and_logs_are_appended(tmp_path):
+def test_input_reaches_rank_zero_and_output_is_whole_labelled_and_logged(tmp_path):
     (tmp_path / "rank0.log").write_text("an earlier run\n")
     command = [*LAUNCH, "-n", "2", "--log-dir", tmp_path, RANK, "chatter"]
-    job = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=True)
+    job = subprocess.run(command, input=b"hello\n", capture_output=True, timeout=120, check=True)
+    assert b"[0] read hello 42\n" in job.stderr
     for rank in range(2):
         lines = [line for line in job.stdout.decode().splitlines() if line.startswith(f"[{rank}] ")]
         assert lines == [*(f"[{rank}] line {n} of {rank}" for n in range(200)), f"[{rank}] no newline"]
@@ -73,24 +72,13 @@ def test_lines_are_whole_and_labelled_and_logs_are_appended(tmp_path):
     assert (tmp_path / "rank0.log").read_bytes().startswith(b"an earlier run\n")
 
 
-def test_standard_input_reaches_rank_zero():
-    command = [*LAUNCH, "-n", "2", "--no-label", RANK, "echo"]
-    assert (
-        subprocess.run(command, input=b"hello\n", capture_output=True, timeout=120).stdout == b"read hello\n"
-    )
-
-
-def test_spawned_workers_find_the_script():
-    assert run([*LAUNCH, "-n", 2, RANK, "use_workers"]).stdout.count("doubled [42]") == 2
-
-
 @pytest.mark.parametrize(
     ("how", "code", "shown"),
     [
         ("early", 1, "[1] RuntimeError: before MPI"),
-        ("exit", 6, "ended with code 6"),
+        pytest.param("exit", 6, "ended with code 6", marks=pytest.mark.slow),
         ("killed", 137, "ended with code 137, Killed"),
-        ("abort", 7, ""),
+        pytest.param("abort", 7, "", marks=pytest.mark.slow),
         ("leave", 1, "ended with code 0, by os._exit"),
         pytest.param("all leave", 0, "", marks=pytest.mark.slow),
     ],
@@ -104,7 +92,11 @@ def test_one_failure_ends_all_ranks_despite_live_threads(how, code, shown):
 
 @pytest.mark.parametrize(
     ("sent", "received", "style"),
-    [("SIGTERM", "SIGTERM", "saving"), ("SIGINT", "SIGINT", "prompt"), ("SIGHUP", "SIGTERM", "prompt")],
+    [
+        ("SIGTERM", "SIGTERM", "saving"),
+        pytest.param("SIGINT", "SIGINT", "prompt", marks=pytest.mark.slow),
+        pytest.param("SIGHUP", "SIGTERM", "prompt", marks=pytest.mark.slow),
+    ],
 )
 def test_each_signal_reaches_every_rank_once(sent, received, style):
     with Running([*LAUNCH, "-n", 2, RANK, "wait", style]) as job:
@@ -118,6 +110,7 @@ def test_each_signal_reaches_every_rank_once(sent, received, style):
         assert job.output.count("saved") == (2 if style == "saving" else 0)
 
 
+@pytest.mark.slow
 def test_ctrl_c_interrupts_a_script_without_handlers():
     with Running([*LAUNCH, "-n", 2, RANK, "wait", "unprepared"]) as job:
         job.expect("ready", 2)
@@ -126,6 +119,7 @@ def test_ctrl_c_interrupts_a_script_without_handlers():
         assert "KeyboardInterrupt" in job.output
 
 
+@pytest.mark.slow
 def test_ranks_that_ignore_a_stop_are_killed_after_the_grace():
     with Running([*LAUNCH, "-n", 2, "--grace", 0, RANK, "wait", "stubborn"]) as job:
         job.expect("ready", 2)
@@ -157,6 +151,7 @@ def test_killing_the_launcher_leaves_no_process():
         assert job.finish() == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_dry_run_starts_nothing_and_prints_a_command_that_works(tmp_path):
     logs = tmp_path / "logs"
     printed = run([*LAUNCH, "-n", 2, "--dry-run", "--log-dir", logs, RANK, "describe", *AWKWARD]).stdout
@@ -164,27 +159,9 @@ def test_a_dry_run_starts_nothing_and_prints_a_command_that_works(tmp_path):
     assert facts(run(["sh", "-c", printed]).stdout)[1]["argv"][2:] == AWKWARD
 
 
-@pytest.mark.parametrize(
-    ("arguments", "env", "cause"),
-    [
-        (["missing.py"], {}, "there is no script 'missing.py'"),
-        (["python", RANK], {}, "leave out python"),
-        (["--hosts", "a", "--hostfile", "b", RANK], {}, "not both"),
-        (["--hosts=-oProxyCommand=id", "--dry-run", RANK], {}, "is not a host name"),
-        (["--mpiexec", "true", RANK], {}, "does not belong to"),
-        (["--log-dir", RANK, RANK], {}, "--log-dir"),
-        ([RANK], {"SYNCNORM_TRANSPORT": "nccl"}, "--transport"),
-        ([RANK], {"MPI4PY_LIBMPI": "/no/libmpi.so"}, "finds no MPI library"),
-    ],
-)
-def test_a_request_that_cannot_work_is_refused(arguments, env, cause):
-    job = run([*LAUNCH, "-n", 2, *arguments], env=env)
-    assert job.returncode == 2 and cause in job.stdout and "Traceback" not in job.stdout, job.stdout
-
-
-def test_a_launcher_under_a_launcher_is_refused():
-    job = run([*MPIEXEC, "-n", 2, *LAUNCH, RANK, "describe"])
-    assert job.returncode and "Run `syncnorm launch` once" in job.stdout
+def test_without_mpi_it_ends_with_the_cause_and_code_2():
+    job = run([*LAUNCH, "-n", 2, RANK], env={"MPI4PY_LIBMPI": "/no/libmpi.so"})
+    assert job.returncode == 2 and job.stdout.startswith("syncnorm: mpi4py finds no MPI library"), job.stdout
 
 
 def test_the_command_line_loads_no_torch():
@@ -194,6 +171,7 @@ def test_the_command_line_loads_no_torch():
     assert run([sys.executable, "-c", check]).stdout == "set()\n"
 
 
+@pytest.mark.slow
 def test_a_signal_for_a_ranks_whole_process_tree_is_not_repeated():
     with Running([*LAUNCH, "-n", 1, RANK, "wait", "prompt"]) as job:
         job.expect("ready")

@@ -8,10 +8,12 @@ import time
 from io import FileIO
 
 import pytest
+import typer
 from hypothesis import given
 from hypothesis import strategies as st
 
 from syncnorm.cli import LaunchError, machine, output, starters
+from syncnorm.cli.app import app
 from syncnorm.cli.launch import launch
 from syncnorm.cli.rank import pinned_cores
 from syncnorm.cli.task import Task
@@ -80,25 +82,25 @@ def test_mpiexec_is_the_librarys_own(tmp_path, monkeypatch):
         machine.find_mpiexec(MPICH)
 
 
-def test_the_users_binding_wins():
-    assert "none" in starters.mpiexec("mpiexec", OPEN_MPI, 2, {}, [], {}).command
-    for extra, environment in [
-        (["--bind-to", "socket"], {}),
-        ([], {"OMPI_MCA_hwloc_base_binding_policy": "core"}),
-    ]:
-        starter = starters.mpiexec("mpiexec", OPEN_MPI, 2, {}, extra, environment)
+def test_the_users_binding_wins(monkeypatch):
+    assert "none" in starters.mpiexec("mpiexec", OPEN_MPI, 2, {}, []).command
+    by_option = starters.mpiexec("mpiexec", OPEN_MPI, 2, {}, ["--bind-to", "socket"])
+    monkeypatch.setenv("OMPI_MCA_hwloc_base_binding_policy", "core")
+    for starter in by_option, starters.mpiexec("mpiexec", OPEN_MPI, 2, {}, []):
         assert "none" not in starter.command and not starter.leaves_unbound
 
 
 def test_srun_is_used_only_where_it_can_wire_up_this_mpi(tmp_path, monkeypatch):
     program(tmp_path / "srun", "$([ $1 = --mpi=pmi2 ] && echo $6 || echo Invalid MPI type)")
     monkeypatch.setenv("PATH", str(tmp_path))
-    allocation = {"SLURM_NTASKS": "4", "SLURM_CPUS_PER_TASK": "8"}
-    starter = starters.srun(MPICH, 4, [], allocation)
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "8")
+    starter = starters.srun(MPICH, 4, [])
     assert {"--mpi=pmi2", "--ntasks=4", "--cpus-per-task=8"} <= set(starter.command)
     assert starter.carriers[signal.SIGTERM] == signal.SIGINT and not starter.disguises
-    assert starters.srun(OPEN_MPI, 4, [], allocation) is None
-    chosen = starters.srun(OPEN_MPI, 4, [], {"SLURM_MPI_TYPE": "pmix_v5"})
+    assert starters.srun(OPEN_MPI, 4, []) is None
+    monkeypatch.setenv("SLURM_MPI_TYPE", "pmix_v5")
+    chosen = starters.srun(OPEN_MPI, 4, [])
     assert not any(word.startswith("--mpi") for word in chosen.command)
 
 
@@ -118,3 +120,26 @@ def test_the_default_is_one_rank_per_gpu(monkeypatch, capsys, environment, ranks
     monkeypatch.setattr(starters, "srun", lambda *_: None)
     launch([__file__], dry_run=True)
     assert f"\nmpiexec -n {ranks} " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "cause"),
+    [
+        (["missing.py"], {}, "there is no script 'missing.py'"),
+        (["python", __file__], {}, "leave out python"),
+        (["--hosts", "a", "--hostfile", "b", __file__], {}, "not both"),
+        (["--hosts=-oProxyCommand=id", __file__], {}, "is not one host"),
+        (["--mpiexec", "true", __file__], {}, "does not belong to"),
+        (["--mpi-args", "'", __file__], {}, "--mpi-args: No closing quotation"),
+        (["--log-dir", __file__, __file__], {}, "is a file"),
+        ([__file__], {"SYNCNORM_TRANSPORT": "nccl"}, "'nccl' is not one of"),
+        ([__file__], {"PMI_SIZE": "2"}, "Run `syncnorm launch` once"),
+    ],
+)
+def test_a_request_that_cannot_work_is_refused(monkeypatch, arguments, environment, cause):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # which the launcher changes
+    monkeypatch.setattr(machine, "find_library", lambda: MPICH)
+    with pytest.raises((LaunchError, typer.BadParameter), match=cause):
+        app(["launch", "-n", "2", "--dry-run", *arguments], standalone_mode=False)

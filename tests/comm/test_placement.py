@@ -1,5 +1,6 @@
 """Reading the launcher's environment, and choosing cores, devices and addresses."""
 
+import os
 import socket
 import sys
 import types
@@ -11,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import syncnorm
-from syncnorm.comm import JobError, check_group, discovery, groups, network, placement, world
-from syncnorm.comm.environment import Launch, detect_launch, torchrun_variables
+from syncnorm.comm import JobError, check_group, discovery, groups, network, placement, shutdown, world
+from syncnorm.comm.environment import Launch, detect_launch, order_nccl_launches, torchrun_variables
 from syncnorm.comm.job import HARMLESS_FORWARDS
 from syncnorm.comm.network import choose_address
 from syncnorm.comm.placement import core_share, mpi_vendor, thread_count
@@ -222,6 +223,19 @@ def test_the_ranks_agree_on_a_backend(monkeypatch, others, agreed):
         with pytest.raises(JobError, match="No GPU is visible to rank 2"):
             world._start_torch(*arguments)
     assert started == [agreed] * bool(agreed)
+
+
+@pytest.mark.parametrize(("users", "value"), [({}, "1"), ({"NCCL_LAUNCH_ORDER_IMPLICIT": "0"}, "0")])
+def test_nccl_orders_its_launches_unless_the_user_has_chosen(monkeypatch, users, value):
+    monkeypatch.setattr(os, "environ", dict(users))
+    order_nccl_launches()
+    assert os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] == value
+
+
+def test_windows_is_said_to_be_unsupported(monkeypatch):
+    with monkeypatch.context() as windows, pytest.raises(JobError, match="not supported on Windows"):
+        windows.setattr(sys, "platform", "win32")
+        shutdown.guard(0)
 
 
 def test_crays_mpi_is_told_from_mpich():
