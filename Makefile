@@ -41,8 +41,9 @@ bench-page: $(VENV)/.dev
 test-gpu:
 	$(PYTHON) -m tests.cuda.run_on_gpu $(OUT)/test-gpu
 
+# Suites that the time limit cuts can follow in a second run, as in `make bench-gpu ARGS=compiled`.
 bench-gpu:
-	PYTHONPATH=$(CURDIR) $(PYTHON) -m syncnorm bench --full --device cuda --time-limit 400 --out $(OUT)/bench-gpu
+	PYTHONPATH=$(CURDIR) $(PYTHON) -m syncnorm bench --full --device cuda --time-limit 400 --out $(OUT)/bench-gpu $(ARGS)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[mpich,examples]"

@@ -27,10 +27,8 @@ def _onednn(x: Tensor, dy: Tensor, size: int, *options: float) -> Callable[[], t
     form = dnnl.create("dnnl_memory_desc_create_with_strides", *layout)
     lrn = form, form, c_int64(size), *map(c_float, options)
     forward = dnnl.create("dnnl_lrn_forward_primitive_desc_create", engine, training, across, *lrn, None)
-    backward = dnnl.create(
-        "dnnl_lrn_backward_primitive_desc_create", engine, across, form, *lrn, forward, None
-    )
-    primitives = [dnnl.create("dnnl_primitive_create", plan) for plan in (forward, backward)]
+    back = dnnl.create("dnnl_lrn_backward_primitive_desc_create", engine, across, form, *lrn, forward, None)
+    primitives = [dnnl.create("dnnl_primitive_create", plan) for plan in (forward, back)]
     # Arguments go by number. Each primitive ignores those that it does not use.
     places = {role: (form, tensor.data_ptr()) for role, tensor in {1: x, 17: y, 129: dx, 145: dy}.items()}
     dnnl.dnnl_primitive_desc_query_md.restype = c_void_p

@@ -88,20 +88,15 @@ def table(suite: str, rows: list[Row]) -> str:
             groups.setdefault(label.format(**row), []).append(row)
     lines = []
     for label, members in groups.items():
-        for name in dict.fromkeys(
-            name for row in members for name in row["results"] if name not in _BASELINES
-        ):
+        names = dict.fromkeys(name for row in members for name in row["results"] if name not in _BASELINES)
+        for name in names:
             line = {"case": label + f" ({len(members)} inputs)" * (len(members) > 1), "contender": name}
             for key in SUITES[suite].get("figures", ["seconds"]):
                 line |= _cells(members, name, key)
             lines += [line] if len(line) > 2 else []
     header = list(dict.fromkeys(heading for line in lines for heading in line))
-    grid = [
-        header,
-        ["---"] * len(header),
-        *([line.get(heading, "–") for heading in header] for line in lines),
-    ]
-    text = "\n".join(f"| {' | '.join(cells)} |" for cells in grid if lines)
+    body = [[line.get(heading, "–") for heading in header] for line in lines]
+    text = "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *body] if body)
     for (name, problem), count in Counter(each for row in rows for each in problems(row)).items():
         text += f"\n\n{name}, in {count} of {len(rows)} cases: `{problem.replace('`', ' ')}`"
     return text
@@ -112,35 +107,32 @@ def problems(row: Row) -> list[tuple[str, str]]:
 
 
 def progress(row: Row) -> str:
-    times = [
-        (name, _text("seconds", time)) for name in row["results"] if (time := _figure(row, name, "seconds"))
-    ]
+    times = [(name, _text("seconds", s)) for name in row["results"] if (s := _figure(row, name, "seconds"))]
     return "; ".join([_NAME.format(**row), *map(": ".join, times + problems(row))])
 
 
 def write_page(folder: Path, page: Path) -> None:
     """Of the results in `folder` and the folders inside it. A page's text outside the two marks stays."""
-    parts: list[str] = []
-    for place in folder, *sorted(folder.glob("*/")):
-        first = True
-        for suite in SUITES:
-            paths = [path for path in place.glob(f"{suite}*.json") if ".filtered" not in path.name]
-            if not (
-                rows := sorted((row for path in paths for row in load(path)), key=lambda row: row["ranks"])
-            ):
-                continue
-            if first:
-                versions = ", ".join(map(" ".join, rows[0]["versions"].items()))
-                parts, first = [*parts, f"## {rows[0]['hardware']}", f"With {versions}."], False
-            parts += [f"### {SUITES[suite]['title']}", *dict.fromkeys(map(_origin, rows)), table(suite, rows)]
-            if len(paths) > 1 and suite == "scaling" and find_spec("matplotlib"):
-                _plot_scaling(rows, plot := place / "scaling.png")
-                parts.append(f"![Scaling]({quote(os.path.relpath(plot, page.parent))})")
+    parts = [part for place in (folder, *sorted(folder.glob("*/"))) for part in _sections(place, page.parent)]
     if not parts:
         raise ValueError(f"there are no results in {folder}")
     kept = page.exists() and re.fullmatch(f"(.*){_BEGIN}.*{_END}(.*)", page.read_text("utf-8"), re.DOTALL)
     before, after = kept.groups() if kept else ("# Benchmarks\n\n", "\n")
     page.write_text(before + "\n\n".join([_BEGIN, *parts, _END]) + after, "utf-8")
+
+
+def _sections(folder: Path, page_folder: Path) -> list[str]:
+    parts: list[str] = []
+    for suite in SUITES:
+        paths = [path for path in folder.glob(f"{suite}*.json") if ".filtered" not in path.name]
+        if rows := sorted((row for path in paths for row in load(path)), key=lambda row: row["ranks"]):
+            versions = ", ".join(map(" ".join, rows[0]["versions"].items()))
+            parts = parts or [f"## {rows[0]['hardware']}", f"With {versions}."]
+            parts += [f"### {SUITES[suite]['title']}", *dict.fromkeys(map(_origin, rows)), table(suite, rows)]
+        if suite == "scaling" and len(paths) > 1 and find_spec("matplotlib"):
+            _plot_scaling(rows, plot := folder / "scaling.png")
+            parts.append(f"![Scaling]({quote(os.path.relpath(plot, page_folder))})")
+    return parts
 
 
 def _origin(row: Row) -> str:

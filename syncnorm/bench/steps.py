@@ -28,9 +28,8 @@ _LAUNCHERS = r"OMPI_|PMI|PALS_|MPI_LOCAL|HYDRA_|SLURM_|TORCHELASTIC_|SYNCNORM_|L
 def build(network: str) -> nn.Module:
     if network == "YOLO11n":
         return import_module("ultralytics.nn.tasks").DetectionModel("yolo11n.yaml", verbose=False)
-    return import_module("torchvision.models").get_model(
-        _TORCHVISION_NAMES.get(network, network.replace("-", ""))
-    )
+    name = _TORCHVISION_NAMES.get(network, network.replace("-", ""))
+    return import_module("torchvision.models").get_model(name)
 
 
 class Step:

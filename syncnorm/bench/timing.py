@@ -93,9 +93,5 @@ def race(team: Team, names: Iterable[str], build: Callable[[str], Contender], se
             spent += samples[name][-1] * loops[name][1]
     for name, taken in samples.items():
         low, median, high = statistics.quantiles(taken, method="inclusive")
-        results[name] |= {
-            "seconds": round(median, 9),
-            "spread": round((high - low) / median, 3),
-            "samples": turn,
-        }
+        results[name].update(seconds=round(median, 9), spread=round((high - low) / median, 3), samples=turn)
     return results
