@@ -273,8 +273,8 @@ class Plan:
         if message is None:
             if scratch.is_cpu:
                 return ctypes.c_double.from_address(scratch.data_ptr()).value  # `item()` takes 1 µs
-            counted_on_device = self.variant.masked and self._may_wait()
-            return scratch[0].item() if counted_on_device else self.layout.outer * self.layout.inner
+            # Waiting for a GPU to count a mask would leave it idle.
+            return None if self.variant.masked else self.layout.outer * self.layout.inner
         count = self._allreduce(message)
         # Where the host does not wait, it is left to the ranks with no data to notice a count of 1.
         if count is None and (self.kernels.sum_rows == 2 or not self.layout.outer) and self._may_wait():

@@ -9,10 +9,8 @@ PAIRS = [(dtype, dtype) for dtype in (torch.float32, torch.float64, *HALVES)]
 PAIRS += [(torch.float32, half) for half in HALVES]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("dtypes", PAIRS, ids=str)
-def test_every_specialisation_compiles(dtypes, architecture):
+@pytest.mark.parametrize(("dtypes", "architecture"), list(zip(PAIRS, ARCHITECTURES, strict=True)), ids=str)
+def test_each_specialisation_and_architecture_compiles(dtypes, architecture):
     assert b"write_filters" in compile_cubin(source(*dtypes), architecture).read_bytes()
 
 

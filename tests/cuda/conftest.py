@@ -27,7 +27,7 @@ def plan_as_if(monkeypatch):
     """Plans launches for a card with this many multiprocessors, whatever card runs them."""
 
     def choose(multiprocessors):
-        monkeypatch.setattr(runtime, "multiprocessors", lambda device: multiprocessors)
+        monkeypatch.setattr(runtime, "card", lambda device: runtime.Card(multiprocessors, 228 << 10))
         forget_plans()
 
     yield choose

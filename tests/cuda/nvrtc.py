@@ -11,9 +11,16 @@ from pathlib import Path
 import pytest
 
 from syncnorm.kernels.cuda import runtime
+from syncnorm.kernels.cuda.geometry import Layout
 
-ARCHITECTURES = ("sm_80", "sm_90")
-OTHER_ARCHITECTURES = ("sm_75", "sm_86", "sm_89", "sm_120")  # with fewer threads and less shared memory
+ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120")
+LAYOUTS = [
+    Layout(columns=False, ragged=False, any_size=False),
+    Layout(columns=False, ragged=True, any_size=False),
+    Layout(columns=False, ragged=True, any_size=True),
+    Layout(columns=True, ragged=False, any_size=False),
+    Layout(columns=True, ragged=False, any_size=True),
+]
 CACHE = Path(__file__).parents[2] / "build" / "nvrtc"
 
 
@@ -26,8 +33,8 @@ class Compiled:
     shared: int
     code: list[tuple[int, str]]  # address and text of each instruction
 
-    def count(self, pattern):
-        return sum(bool(re.search(pattern, text)) for _, text in self.code)
+    def has(self, pattern):
+        return any(re.search(pattern, text) for _, text in self.code)
 
     def between(self, first, last):
         return replace(self, code=[line for line in self.code if first <= line[0] <= last])

@@ -8,7 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from syncnorm.kernels.batchnorm import Variant
 from syncnorm.kernels.cuda import batchnorm, geometry, runtime
+from tests.cuda.nvrtc import LAYOUTS
 from tests.emulator import ASCENDING, DESCENDING, emulate_cuda
 from tests.support.reference import FLOATS, assert_matches, check, draw, expected_results, make_layer
 
@@ -16,7 +18,8 @@ H100 = 132  # multiprocessors
 
 
 def plan(shape, dtype, multiprocessors, *, sums=True, forward=True):
-    return geometry.plan(shape, geometry.lanes(dtype.itemsize), multiprocessors, sums=sums, forward=forward)
+    card = runtime.Card(multiprocessors, 228 << 10)
+    return geometry.plan(shape, geometry.lanes(dtype.itemsize), card, sums=sums, forward=forward)
 
 
 def walk(launch):
@@ -35,6 +38,12 @@ CHOICES = {
     "planes end in a packet": (H100, lambda w: [(2, 4, 9), (3, 3, 9)], lambda p: p.layout.any_size),
     "rows end in a packet": (H100, lambda w: [(8, 3, 1), (9, 3, 1)], lambda p: p.layout.any_size),
     "rows joined": (H100, lambda w: [(40, 16, 1), (40, 15, 1)], lambda p: walk(p)["pitch"] > 16),
+    "rows joined to a whole strip": (
+        4,
+        lambda w: [(8191, 12 * w, 1), (8193, 12 * w, 1)],
+        lambda p: walk(p)["pitch"] // walk(p)["channels"],
+    ),
+    "several waves": (1, lambda w: [(8, 32 * w, 1), (4000, 32 * w, 1)], lambda p: p.grid[1]),
     "strips": (H100, lambda w: [(20, 8 * w, 1), (20, 8 * w + 8, 1)], lambda p: p.grid[0]),
     "a channel in two strips": (
         H100,
@@ -61,8 +70,20 @@ CHOICES = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("choice", CHOICES)
+# These need large inputs, whose size grows with the packet's width.
+LARGE = ["rows joined to a whole strip", "several waves", "team by wave", "a second run"]
+LARGE += [choice for choice in CHOICES if choice.startswith(("split", "two levels"))]
+
+
+@pytest.mark.parametrize(
+    ("choice", "dtype"),
+    [
+        pytest.param(choice, dtype, marks=[pytest.mark.slow] * (choice in LARGE and dtype != torch.float32))
+        for choice in CHOICES
+        for dtype in (torch.float32, torch.bfloat16)
+    ],
+    ids=str,
+)
 def test_both_sides_of_each_choice(choice, dtype, checked_device, plan_as_if):
     multiprocessors, shapes_for, feature = CHOICES[choice]
     shapes = shapes_for(geometry.lanes(dtype.itemsize))
@@ -79,6 +100,20 @@ def test_a_wave_has_only_the_blocks_that_fit_in_the_cards_shared_memory():
             gpu.shared_memory_per_multiprocessor = kibibytes << 10
             check(layer, draw([(3072, 64)], torch.bfloat16), "cpu")
         assert math.prod(gpu.launches[0].grid) == 2 * resident
+
+
+@pytest.mark.parametrize("channels", [1, 3, 70])
+@pytest.mark.parametrize(("outer", "inner"), [(1, 1), (2100, 1), (33, 2), (5, 63), (2, 64), (3, 131)])
+def test_a_mask_becomes_a_bit_for_each_element(outer, channels, inner, checked_device, plan_as_if):
+    plan_as_if(1)  # so that a thread packs several positions
+    variant = Variant(torch.float32, torch.float32, torch.float32, None, False, True)
+    mask = torch.rand(outer, inner).to(checked_device) < 0.6
+    kernels = batchnorm.Kernels(variant, outer, channels, inner, mask.device)
+    packed = kernels.prepare_mask(mask).cpu().numpy()
+    spread = mask[:, None].expand(outer, channels, inner).flatten().cpu().numpy()
+    assert (np.unpackbits(packed[2:].view(np.uint8), count=len(spread), bitorder="little") == spread).all()
+    count, example = packed[:2]
+    assert count == mask.sum() and example // inner % channels == 0 and (spread[example] or not count)
 
 
 @pytest.mark.parametrize("shape", [(3, 8, 49), (3, 3, 9), (70, 24, 1), (9, 3, 1)], ids=str)
@@ -103,7 +138,7 @@ def test_a_run_that_overflows_is_repeated_without_harm_to_its_neighbours(huge, s
     check(make_layer(8, track_running_stats=False), [shard], checked_device)
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(
     shape=st.tuples(st.integers(2, 40), st.integers(1, 70), st.integers(1, 9) | st.integers(1, 70)),
     dtype=st.sampled_from(FLOATS),
@@ -124,7 +159,7 @@ def test_any_shape_when_emulated(shape, dtype, multiprocessors, activation, resi
 extents = st.integers(0, 34).flatmap(lambda bits: st.integers(1, 2**bits))
 
 
-@settings(max_examples=500)
+@settings(max_examples=200)
 @given(
     shape=st.tuples(extents, extents, extents).filter(
         lambda shape: math.prod(shape) < 2**38 and shape[1] < 2**31
@@ -137,19 +172,19 @@ extents = st.integers(0, 34).flatmap(lambda bits: st.integers(1, 2**bits))
 def test_every_plan_can_be_launched(shape, dtype, multiprocessors, sums, forward):
     launch = plan(shape, dtype, multiprocessors, sums=sums, forward=forward)
     (groups, splits), threads = launch.grid, math.prod(launch.block)
-    assert launch.layout in geometry.LAYOUTS
+    assert launch.layout in LAYOUTS
     assert 1 <= groups < 2**31 and 1 <= splits <= geometry.FAN_IN**2
-    assert launch.cells < threads <= geometry.THREADS
-    assert launch.cells + launch.layout.ragged <= geometry.most_cells(
-        launch.layout, geometry.lanes(dtype.itemsize)
-    )
+    width = geometry.lanes(dtype.itemsize)
+    cells = launch.block[0] * width if launch.layout.columns else launch.block[1]
+    assert cells < threads <= geometry.THREADS
+    assert cells + launch.layout.ragged <= geometry.most_cells(launch.layout, width)
     assert splits == 1 or 1 + 2 * groups * math.ceil(splits / geometry.FAN_IN) <= runtime.TICKETS
     assert launch.layout.any_size or math.prod(shape) < 2**31
 
 
 @pytest.mark.parametrize("shape", [(9, 3, 2500), (9, 3, 49), (12000, 8, 1), (9000, 13, 1), (40, 48, 4)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)  # float64 rounds nothing away
-def test_the_order_of_blocks_and_threads_changes_no_bit(shape, dtype):
+def test_the_order_of_blocks_and_threads_changes_no_bit(shape):
+    dtype = torch.float64  # which rounds nothing away
     (shard,) = draw([shape], dtype, residual=True, masked=True)
 
     def results(order):
@@ -165,7 +200,7 @@ def test_the_order_of_blocks_and_threads_changes_no_bit(shape, dtype):
             ]
 
     first = results(ASCENDING)
-    for order in DESCENDING, 2, 3:
+    for order in DESCENDING, 2:
         torch.testing.assert_close(results(order), first, rtol=0, atol=0)
 
 

@@ -11,7 +11,9 @@ import pytest
 import torch
 
 import syncnorm
-from syncnorm.kernels.cuda import runtime
+from syncnorm.kernels.batchnorm import Variant
+from syncnorm.kernels.cuda import batchnorm, runtime
+from tests.cuda import run_on_gpu
 from tests.emulator import emulate_cuda, standins
 from tests.support.jobs import run
 
@@ -25,7 +27,7 @@ CODE = runtime.source("") + (
 
 def launch(size=1):
     """The scratch memory, after checking that exactly one block came last."""
-    scratch = runtime.scratch(CPU, size)
+    scratch = runtime.scratch(CPU, size, tickets=True)
     count = scratch[:1].view(torch.int64).zero_()
     runtime.launcher(CODE, "count_last", CPU, (5,), (32,))(struct.pack("q", scratch.data_ptr()))
     assert count == 1 and len(scratch) >= size
@@ -78,6 +80,14 @@ def test_a_captured_launch_has_scratch_of_its_own():
         assert eager is not launch() is not launch()
 
 
+def test_a_captured_layer_clears_tickets_only_if_its_blocks_share_a_channel():
+    variant = Variant(torch.float32, torch.float32, torch.float32, None, False, False)
+    with emulate_cuda() as gpu:
+        gpu.stream, gpu.capturing = 0x90, True
+        small, large = (batchnorm.Kernels(variant, outer, 8, 64, CPU).scratch() for outer in (2, 9000))
+    assert small.as_strided((1,), (1,), 0).isnan() and large.as_strided((1,), (1,), 0) == 0
+
+
 def test_missing_cupy_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
@@ -91,14 +101,15 @@ def test_rocm_is_said_to_be_unsupported(monkeypatch):
         runtime.load_cupy.__wrapped__()
 
 
-def test_cupy_loads_under_a_home_that_cannot_be_written(tmp_path, monkeypatch):
+def test_the_backend_loads_without_numba_under_a_home_that_cannot_be_written(tmp_path, monkeypatch):
     pytest.importorskip("cupy")
     monkeypatch.delenv("CUPY_CACHE_DIR", raising=False)
     (tmp_path / "home").touch()  # a file, which stops root as well
     script = """if True:
-        import os, torch, syncnorm.kernels.cuda.runtime
-        syncnorm.kernels.cuda.runtime.load_cupy()
-        assert os.environ["CUPY_CACHE_IN_MEMORY"] == "1"
+        import os, sys, torch, syncnorm
+        from syncnorm.kernels.cuda import batchnorm, binary, lrn, runtime
+        runtime.load_cupy()
+        assert os.environ["CUPY_CACHE_IN_MEMORY"] == "1" and "numba" not in sys.modules
         if torch.cuda.is_available():
             syncnorm.SyncBatchNorm(4).cuda()(torch.randn(2, 4, 8).cuda()).cpu()
     """
@@ -122,18 +133,9 @@ def test_a_cache_with_no_room_is_done_without(monkeypatch):
     assert os.environ["CUPY_CACHE_IN_MEMORY"] == "1"
 
 
-def test_the_cuda_backend_never_imports_numba():
-    script = """if True:
-        import sys
-        from syncnorm.kernels.cuda import batchnorm, binary, lrn
-        assert "numba" not in sys.modules
-    """
-    done = run([sys.executable, "-c", script])
-    assert done.returncode == 0, done.stdout
-
-
-def test_the_gpu_suite_fails_without_a_gpu(tmp_path):
-    command = [sys.executable, "-m", "tests.cuda.run_on_gpu", tmp_path / "results"]
-    done = run(command, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert done.returncode == 1 and "need a GPU" in done.stdout
+def test_the_gpu_suite_fails_without_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["run_on_gpu", str(tmp_path / "results")])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="need a GPU"):
+        run_on_gpu.main()
     assert not (tmp_path / "results").exists()

@@ -19,6 +19,7 @@ FLAGS = ["-std=c++17", "-O1", "-march=native", "-fPIC", "-fno-exceptions", "-U_F
 KERNEL_FLAGS = [
     *("-I", HERE / "include", "-include", "device.h"),
     *("-fno-strict-aliasing", "-fno-math-errno", "-fvisibility=hidden", "-fno-gnu-unique"),
+    *("-pipe", "-fno-use-linker-plugin", "-fno-asynchronous-unwind-tables"),  # to build sooner
     *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
     "-fsanitize=alignment,bounds,shift-exponent,integer-divide-by-zero",
 ]
@@ -65,12 +66,11 @@ def kernels(code):
             r"\1* \2 = reinterpret_cast<\1*>(emulator::builtins.dynamic_shared);",
             code,
         )
-        flags = [*FLAGS, *KERNEL_FLAGS, "-x", "c++", "-"]
-        names = re.findall(r"\(\(used\)\)\s+void\s+(\w+)\s*\(", _compiler(*flags, "-E", "-P", text=text))
+        names = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", text)
         text += "".join(f"\nEXPORT_KERNEL({name})" for name in names)
-        _compiler(*flags, "-c", "-o", path.with_suffix(".o"), text=text)
-        # Without start files, .bss holds the __shared__ variables and nothing else.
-        _compiler("-shared", "-nostartfiles", path.with_suffix(".o"), scheduler()._name, "-o", path)
-        path.with_suffix(".o").unlink()
+        # Without the standard libraries, the scheduler answers the sanitizers' calls, and .bss holds the
+        # __shared__ variables and nothing else.
+        link = ["-x", "none", "-shared", "-nostdlib", scheduler()._name, "-lm", "-lgcc", "-o", path]
+        _compiler(*FLAGS, *KERNEL_FLAGS, "-x", "c++", "-", *link, text=text)
 
     return _library(code, make)

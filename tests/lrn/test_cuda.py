@@ -33,7 +33,7 @@ def assert_compiles_well(dtype, kind, size):
         assert kernel.stack == 0, f"{name} spills"
         if size <= 7 and kind not in ("columns", "planes"):
             bits = 64 if dtype.itemsize == 2 and kind != "rows" else 128
-            assert kernel.count(rf"LDG\.E\.{bits}") and kernel.count(rf"STG\.E\.{bits}")
+            assert kernel.has(rf"LDG\.E\.{bits}") and kernel.has(rf"STG\.E\.{bits}")
     return code
 
 
@@ -41,9 +41,9 @@ def assert_compiles_well(dtype, kind, size):
     ("dtype", "kind", "size"),
     [
         (torch.bfloat16, "rows", 5),
-        (torch.float16, "columns", 5),
+        (torch.float16, "columns", 21),
         (torch.float32, "wide planes", 5),
-        (torch.float64, "columns", 33),
+        (torch.float64, "rows", 33),
     ],
     ids=str,
 )
@@ -51,12 +51,20 @@ def test_machine_code(dtype, kind, size):
     assert_compiles_well(dtype, kind, size)
 
 
+@pytest.mark.parametrize(
+    ("kind", "size", "architecture"),
+    [("rows", 35, "sm_75"), ("columns", 2, "sm_86"), ("planes", 2, "sm_89"), ("rows", 3, "sm_120")],
+)
+def test_other_architectures(kind, size, architecture):
+    code = launch(torch.bfloat16, *KINDS[kind], size).code
+    assert b"backward" in compile_cubin(code, architecture).read_bytes()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_all_machine_code(dtype, kind):
-    longest = 7 if "wide" in kind else 9 if kind == "planes" else 16
-    for size in [1, 5, longest, 33] if kind == "rows" else [5, longest]:
+    for size in {"rows": [1, 5, 35, 17, 33], "columns": [5, 17, 21, 33], "planes": [5, 9]}.get(kind, [5, 7]):
         code = assert_compiles_well(dtype, kind, size)
     for architecture in ARCHITECTURES:
         compile_cubin(code, architecture)
@@ -65,14 +73,23 @@ def test_all_machine_code(dtype, kind):
 @pytest.mark.parametrize(
     ("mode", "layout"), [*itertools.product(["across", "within"], [contiguous, channels_last])]
 )
-@pytest.mark.parametrize(("shape", "size"), [((2, 12, 19, 15), 5), ((3, 7, 6, 6), 5), ((1, 22, 70, 65), 19)])
+@pytest.mark.parametrize(("shape", "size"), [((2, 12, 19, 15), 5), ((3, 7, 6, 6), 5), ((1, 2, 70, 65), 19)])
 def test_one_launch_a_direction_with_no_race_or_stray_access(mode, layout, shape, size):
     with emulate_cuda(checked=True, multiprocessors=2) as gpu:
         check(layout(torch.randn(shape)), size, mode=mode)
     assert len(gpu.launches) == 2
 
 
-@pytest.mark.parametrize("size", [5, 33])
+@pytest.mark.parametrize(("channels", "size"), [(40, 21), (37, 33), (3, 6), (50, 35)])
+@pytest.mark.parametrize("layout", [contiguous, channels_last])
+def test_long_windows_across_channels_stay_within_their_rows(layout, channels, size):
+    with emulate_cuda(checked=True, multiprocessors=2):
+        check(
+            layout(torch.randn(3, channels, 7, 5).to(torch.float32 if channels > 37 else torch.float16)), size
+        )
+
+
+@pytest.mark.parametrize("size", [5, 33, 35])
 @pytest.mark.parametrize("kind", KINDS)
 def test_grids_stay_within_cudas_limits(kind, size):
     inner, axes = KINDS[kind]

@@ -28,7 +28,8 @@ def test_dtypes_modes_and_layouts(device, dtype, mode, layout):
     for beta in 0.75, 0.6:
         y, dx = check(x, 5, mode=mode, beta=beta)
         assert y.stride() == dx.stride() == x.stride()
-    check(x, 19, mode=mode)
+    if mode == "within" or dtype == torch.float32:  # a GPU compiles each window across channels anew
+        check(x, 19, mode=mode)
 
 
 @pytest.mark.parametrize("window", ["torch", "caffe"])
@@ -71,7 +72,7 @@ def test_shapes(device, shape):
         ((2, 3, 5, 6), 11, "across"),  # larger than C
         ((2, 40, 9), 16, "across"),
         ((2, 300, 11), 257, "across"),
-        ((2, 700, 40), 17, "across"),  # a tile that is too large for shared memory
+        ((2, 700, 40), 35, "across"),  # a tile that is too large for shared memory
         ((1, 10, 12, 30), 9, "within"),
         ((3, 3, 70, 75), 31, "within"),
         ((1, 2, 4, 5), 99, "within"),

@@ -65,18 +65,17 @@ __device__ __forceinline__ Inputs backward_inputs(const Backward& call, bool ski
     return {call.x, call.dy, call.mask, CURVED ? 0 : call.gates, CURVED ? call.residual : 0, skips_x};
 }
 
-// Turns dy, in `other`, into the gradient before the activation. `affine(lane)` is that lane's Affine.
-template <class AffineOf>
-__device__ __forceinline__ void gate_gradient(Sample& sample, int gate, real slope, AffineOf affine) {
+// Turns dy, in `other`, into the gradient before the activation. `normalized(lane)` is s less the residual.
+template <class Normalized>
+__device__ __forceinline__ void gate_gradient(Sample& sample, int gate, real slope, Normalized normalized) {
     if (CURVED) {
 #pragma unroll
         for (int lane = 0; lane < LANES; ++lane)
-            sample.other[lane] =
-                through_curve(affine(lane)(sample.x[lane]) + sample.residual[lane], sample.other[lane]);
+            sample.other[lane] = through_curve(normalized(lane) + sample.residual[lane], sample.other[lane]);
     } else if (gate == RECOMPUTED) {
 #pragma unroll
         for (int lane = 0; lane < LANES; ++lane)
-            if (is_closed(affine(lane)(sample.x[lane]))) sample.other[lane] = leak(sample.other[lane], slope);
+            if (is_closed(normalized(lane))) sample.other[lane] = leak(sample.other[lane], slope);
     } else if (gate == STORED) {
 #pragma unroll
         for (int lane = 0; lane < LANES; ++lane)

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from syncnorm.kernels.batchnorm import BACKWARD, CURVED, FORWARD, Variant
 from syncnorm.kernels.cuda import geometry, runtime
+from syncnorm.kernels.cuda.geometry import THREADS, parts
 from syncnorm.kernels.record import Record
 
 OPTIONS = Record("Options", "gate parameter_dtype buffer_dtype")
-MASK = Record("Mask", "header mask count first outer channels inner")
+MASK = Record("Mask", "header positions mask outer channels inner")
 _GATES = {"none": 0, "recomputed": 1, "stored": 2}  # `enum Gate` in activation.cuh
 SPECIALISED = ("relu6", *CURVED)  # `enum Activation` there, after its first
 _MASK_HEADER = 2  # int64 words; `MaskHeader` in mask.cuh
@@ -38,12 +39,12 @@ def source(dtype: torch.dtype, layout: geometry.Layout, activation: str | None =
         LANES=lanes,
         CHUNK=geometry.CHUNK,
         DEPTH=geometry.DEPTH,
-        THREADS=geometry.THREADS,
+        THREADS=THREADS,
         FAN_IN=geometry.FAN_IN,
         TICKETS=runtime.TICKETS,
         MOST_CELLS=geometry.most_cells(layout, lanes),
-        FORWARD_BLOCKS=geometry.resident_blocks(layout, sums=sums, forward=True),
-        BACKWARD_BLOCKS=geometry.resident_blocks(layout, sums=sums, forward=False),
+        FORWARD_BLOCKS=geometry.resident_blocks(layout, forward=True),
+        BACKWARD_BLOCKS=geometry.resident_blocks(layout, forward=False),
     )
 
 
@@ -58,22 +59,17 @@ class Kernels:
     sum_rows = 4
 
     def __init__(self, variant: Variant, outer: int, channels: int, inner: int, device: torch.device) -> None:
-        self._shape, self._device = (outer, channels, inner), device
-        dtype = variant.dtype
-        lanes, multiprocessors = geometry.lanes(dtype.itemsize), runtime.multiprocessors(device)
-        shared = runtime.shared_memory(device)
-        codes = runtime.DTYPE_CODES
+        self._shape = outer, channels, inner
+        dtype, codes = variant.dtype, runtime.DTYPE_CODES
+        lanes, card = geometry.lanes(dtype.itemsize), runtime.card(device)
         options = OPTIONS.pack(
             _GATES[variant.gate], codes[variant.parameter_dtype], codes[variant.buffer_dtype]
         )
         partial_sums = []
 
         def launcher(name: str, *, forward: bool, sums: bool) -> runtime.Kernel:
-            plan = geometry.plan(
-                self._shape, lanes, multiprocessors, sums=sums, forward=forward, shared_memory=shared
-            )
-            if sums:
-                partial_sums.append(plan.grid[0] * plan.grid[1] * plan.cells)
+            plan = geometry.plan(self._shape, lanes, card, sums=sums, forward=forward)
+            partial_sums.append(plan.partial_sums)
             code = source(dtype, plan.layout, variant.activation, sums=sums)
             return runtime.launcher(code, name, device, plan.grid, plan.block, options + plan.packed)
 
@@ -81,17 +77,20 @@ class Kernels:
         self.normalize = launcher("normalize", forward=True, sums=False)
         self.sum_gradient = launcher("sum_gradient", forward=False, sums=True)
         self.propagate = launcher("propagate", forward=False, sums=False)
-        self._mask_words = -(-outer * channels * inner // 64)
-        grid, block = (-(-8 * self._mask_words // geometry.THREADS),), (geometry.THREADS,)
-        self._pack_mask = runtime.launcher(mask_source(), "pack_mask", device, grid, block)
         size = 2 + 4 * channels + 2 * max(partial_sums)  # as channels.cuh divides it
-        self.scratch = partial(runtime.scratch, device, size)
+        self.scratch = partial(runtime.scratch, device, size, any(partial_sums))
+
+        self._mask_words = parts(outer * channels * inner, 64)
+        blocks = min(parts(outer * inner, THREADS), 8 * card.multiprocessors)
+        on_mask = partial(runtime.launcher, mask_source(), device=device, block=(THREADS,))
+        self._pack_positions = on_mask("pack_positions", grid=(blocks,))
+        self._spread_positions = on_mask("spread_positions", grid=(parts(self._mask_words, THREADS),))
 
     def prepare_mask(self, mask: Tensor) -> Tensor:
-        if self._shape[0] == 0:
-            return torch.zeros(_MASK_HEADER, dtype=torch.int64, device=self._device)
-        packed = torch.empty(_MASK_HEADER + self._mask_words, dtype=torch.int64, device=self._device)
-        count, first = mask.sum(), mask.view(torch.uint8).argmax()
-        addresses = [tensor.data_ptr() for tensor in (packed, mask, count, first)]
-        self._pack_mask(MASK.pack(*addresses, *self._shape))
+        words = _MASK_HEADER + self._mask_words  # the positions' own bits follow, with a word to spare
+        packed = mask.new_empty(words + mask.numel() // 64 + 2, dtype=torch.int64)
+        packed[:_MASK_HEADER].zero_()
+        call = MASK.pack(packed.data_ptr(), packed.data_ptr() + 8 * words, mask.data_ptr(), *self._shape)
+        self._pack_positions(call)
+        self._spread_positions(call)
         return packed

@@ -15,11 +15,12 @@ template <class Entry> struct Coefficients {
         for (int i = 0; i < HELD; ++i) held[i] = table[cell_of(0) + i];
     }
 
-    __device__ __forceinline__ Entry at(const Place& place, int lane) const {
-        if (COLUMNS) return held[lane];
-        Entry entry = held[HELD - 1];
-        if (place.own >> lane & 1) entry = held[0];
-        return entry;
+    // `formula` of a lane's entry. Working it out for both planes takes less than choosing each coefficient.
+    template <class Formula>
+    __device__ __forceinline__ real apply(const Place& place, int lane, Formula formula) const {
+        if (COLUMNS) return formula(held[lane]);
+        const real own = formula(held[0]), next = formula(held[HELD - 1]);
+        return !RAGGED || place.own >> lane & 1 ? own : next;
     }
 };
 
@@ -71,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
         inputs.round(g, walk, [&](const Sample& sample) {
             real y[LANES];
 #pragma unroll
-            for (int lane = 0; lane < LANES; ++lane) y[lane] = affines.at(sample, lane)(sample.x[lane]);
+            for (int lane = 0; lane < LANES; ++lane)
+                y[lane] = affines.apply(sample, lane, [&](Affine affine) { return affine(sample.x[lane]); });
             if (call.residual) {
 #pragma unroll
                 for (int lane = 0; lane < LANES; ++lane) y[lane] += sample.other[lane];
@@ -119,17 +121,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS)
 #pragma unroll 1
     for (Distance left = g.rounds; left > 0; --left)
         inputs.round(g, walk, [&](Sample& sample) {
-            gate_gradient(sample, gate, slope, [&](int lane) { return corrections.at(sample, lane); });
+            gate_gradient(sample, gate, slope, [&](int lane) {
+                return corrections.apply(sample, lane, [&](Affine affine) { return affine(sample.x[lane]); });
+            });
             if (call.mask) clear_masked(sample.other, sample.keep);
             if (call.dresidual) store(g, call.dresidual, sample, sample.other);
             if (!call.dx) return;
             real dx[LANES];
 #pragma unroll
-            for (int lane = 0; lane < LANES; ++lane) {
-                const Correction c = corrections.at(sample, lane);
-                if (call.total) sample.other[lane] -= fma(sample.x[lane] - c.mean, c.tilt, c.level);
-                dx[lane] = c.gain * sample.other[lane];
-            }
+            for (int lane = 0; lane < LANES; ++lane)
+                dx[lane] = corrections.apply(sample, lane, [&](Correction c) {
+                    real gradient = sample.other[lane];
+                    if (call.total) gradient -= fma(sample.x[lane] - c.mean, c.tilt, c.level);
+                    return c.gain * gradient;
+                });
             if (call.mask) clear_masked(dx, sample.keep);
             store(g, call.dx, sample, dx);
         });

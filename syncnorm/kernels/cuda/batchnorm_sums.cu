@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FORWARD_BLOCKS)
     const auto origin = [&](i64 channel) -> double {
         if (kept.count == 0) return 0;
         if (call.centre) return pointer<double>(call.centre)[channel];
-        return widen(pointer<Element>(call.x)[kept.first + channel * g.inner]);
+        return widen(pointer<Element>(call.x)[kept.example + channel * g.inner]);
     };
 
     __shared__ double origins[MOST_CELLS];
@@ -66,7 +66,7 @@ struct GradientRun {
     real sum[STRANDS], moment[STRANDS];
 
     __device__ __forceinline__ void add(Sample& sample, real scale) {
-        gate_gradient(sample, gate, slope, [&](int lane) { return affine[strand_of(lane)]; });
+        gate_gradient(sample, gate, slope, [&](int lane) { return affine[strand_of(lane)](sample.x[lane]); });
 #pragma unroll
         for (int lane = 0; lane < LANES; ++lane) {
             if (!(sample.keep >> lane & 1)) continue;

@@ -5,6 +5,7 @@ using real = Real<Element>;
 
 // s^b = 2^(b·log₂ s), on the special function unit. s is normal and positive, inf or NaN; b = high + low.
 __device__ __forceinline__ float power(float s, float high, float low) {
+    if (sizeof(Element) == 2) return exp2f(high * __log2f(s));  // 15 bits at worst, of which a half keeps 11
     // The unit's logarithm is exact to 2⁻²² only near 1, so the exponent is taken off first.
     const int bits = __float_as_int(s), exponent = (bits - 0x3f3504f3) >> 23;
     const float whole = exponent, fraction = __log2f(__int_as_float(bits - exponent * (1 << 23)));
@@ -50,13 +51,12 @@ struct Formulas {
 template <int N> struct Group {
     Packet<Element, N> packet;
 
-    __device__ __forceinline__ void load(i64 tensor, i64 at) { packet = packet.load(pointer<Element>(tensor) + at); }
+    __device__ __forceinline__ void load(const Element* from) { packet = packet.load(from); }
     __device__ __forceinline__ void unpack(real (&values)[N]) const { packet.unpack(values); }
-    __device__ __forceinline__ static void store(i64 tensor, i64 at, const real (&values)[N]) {
+    __device__ __forceinline__ static void store(Element* to, const real (&values)[N]) {
         // As one of CUDA's own vectors: in a loop, the compiler splits a Packet's store into words.
         const auto packet = Packet<Element, N>::of(values);
         const unsigned* words = packet.words;
-        Element* to = pointer<Element>(tensor) + at;
         if constexpr (sizeof packet == 16)
             __stwb(reinterpret_cast<uint4*>(to), uint4{words[0], words[1], words[2], words[3]});
         else
@@ -67,10 +67,10 @@ template <int N> struct Group {
 template <> struct Group<1> {
     Element element;
 
-    __device__ __forceinline__ void load(i64 tensor, i64 at) { element = pointer<Element>(tensor)[at]; }
+    __device__ __forceinline__ void load(const Element* from) { element = *from; }
     __device__ __forceinline__ void unpack(real (&values)[1]) const { values[0] = widen(element); }
-    __device__ __forceinline__ static void store(i64 tensor, i64 at, const real (&values)[1]) {
-        pointer<Element>(tensor)[at] = narrow<Element>(values[0]);
+    __device__ __forceinline__ static void store(Element* to, const real (&values)[1]) {
+        *to = narrow<Element>(values[0]);
     }
 };
 

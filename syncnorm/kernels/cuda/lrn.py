@@ -1,6 +1,6 @@
 """Local response normalization on a GPU: chooses one of three kernels for a box, and its launch.
 
-Short windows along one or two axes are compiled in, and stay in registers. The rest take the tiles kernel.
+Most windows along one or two axes are compiled in, and stay in registers. The rest take the tiles kernel.
 """
 
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from syncnorm.kernels.cuda import runtime
+from syncnorm.kernels.cuda.geometry import parts
 from syncnorm.kernels.lrn import CALL, MOST_AXES, Axis, Box
 from syncnorm.kernels.record import Record
 
@@ -18,10 +19,10 @@ SCRATCH = Record("Scratch", "scratch")
 SIDE = Record("Side", " ".join(Axis._fields))
 
 _THREADS, _TILE_THREADS, _WARP = 256, 512, 32
-_LONGEST_LINE, _LONGEST_SIDE = 16, 9  # of a window that stays in registers, along one axis and along two
+_LONGEST_LINE = 128  # bytes of neighbours in a window that stays in registers, along one axis
+_LONGEST_SIDE = 9  # elements, along two
 _LONGEST_WIDE = 7  # with several columns to a thread
 _LONGEST_AXIS = 1 << 30  # that a thread counts along in 32 bits
-_SHORTEST_SEGMENT = 8
 _SHARED_BYTES = 48 << 10
 _SECTOR_BYTES = 32
 
@@ -35,22 +36,19 @@ class Launch(NamedTuple):
     scratch_bytes: int | None = None  # None where the kernel takes no scratch argument
 
 
-def _parts(total: int, each: int) -> int:
-    return -(-total // each)
-
-
 def _size(axis: Axis) -> int:
     return axis.before + 1 + axis.after
 
 
 def _rows(dtype: torch.dtype, box: Box, backward: bool) -> Launch:
     (axis,), lanes = box.axes, 16 // dtype.itemsize
-    halo = _parts(axis.before + axis.after if backward else max(axis.before, axis.after), lanes)
+    halo = parts(axis.before + axis.after if backward else max(axis.before, axis.after), lanes)
     code = runtime.source(
         "lrn.cuh lrn_rows.cu", CALL, ROWS,
         ELEMENT=dtype, LANES=lanes, BEFORE=axis.before, AFTER=axis.after, THREADS=_THREADS,
+        WHOLE=axis.length % lanes == 0,
     )  # fmt: skip
-    blocks = _parts(box.elements, _THREADS // _WARP * (_WARP - 2 * halo) * lanes)
+    blocks = parts(box.elements, _THREADS // _WARP * (_WARP - 2 * halo) * lanes)
     return Launch(code, (blocks,), (_THREADS,), ROWS.pack(box.elements, axis.length, halo))
 
 
@@ -60,8 +58,9 @@ def _columns(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int)
     lanes = 2 if dtype == torch.float64 else 4
     if inner % lanes or _size(down) > _LONGEST_WIDE:
         lanes = 1
-    # Rows that a thread asks for at once: enough bytes in flight to cover the memory's latency.
-    depth = min(8, 32 // (lanes * dtype.itemsize))
+    # Rows that a thread asks for at once: enough bytes in flight to cover the memory's latency. A long
+    # window's registers leave room for fewer threads.
+    depth = min(16 if _size(down) > 16 else 8, 32 // (lanes * dtype.itemsize))
     code = runtime.source(
         "lrn.cuh lrn_columns.cu", CALL, COLUMNS,
         ELEMENT=dtype, LANES=lanes, BEFORE=down.before, AFTER=down.after, PLANAR=planar, THREADS=_THREADS,
@@ -71,12 +70,12 @@ def _columns(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int)
     if planar:
         strip = min(strip, 4 if lanes * dtype.itemsize == 16 else 8)
         halo = strip * (down.before + down.after if backward else max(down.before, down.after))
-    strips = _parts(inner // lanes, strip)
-    blocks = _parts(outer * strips * width * strip, _THREADS - 2 * halo)
+    strips = parts(inner // lanes, strip)
+    blocks = parts(outer * strips * width * strip, _THREADS - 2 * halo)
     # Each segment reads a window's worth of rows again, so there are only as many as fill the GPU twice.
-    segment = max(_SHORTEST_SEGMENT, _parts(down.length, _parts(8 * multiprocessors, blocks)))
+    segment = max(8, 2 * (_size(down) - 1), parts(down.length, parts(8 * multiprocessors, blocks)))
     fields = COLUMNS.pack(outer, down.length, width, inner, strip, strips, segment, halo)
-    return Launch(code, (blocks, _parts(down.length, segment)), (_THREADS,), fields)
+    return Launch(code, (blocks, parts(down.length, segment)), (_THREADS,), fields)
 
 
 def _tiles(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -> Launch:
@@ -88,8 +87,8 @@ def _tiles(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -
         width //= 2
     # Small tiles are stacked, to give each thread a few elements.
     tile_rows = min(rows, box.rows * max(1, 4 * _TILE_THREADS // (width * box.rows)))
-    strips = _parts(inner, width)
-    tiles, tile_bytes = _parts(rows, tile_rows) * strips, tile_rows * width * cell_bytes
+    strips = parts(inner, width)
+    tiles, tile_bytes = parts(rows, tile_rows) * strips, tile_rows * width * cell_bytes
     fits = tile_bytes <= _SHARED_BYTES
     blocks = min(tiles, (32 if fits else 2) * multiprocessors)
     sides = [SIDE.pack(axis.stride // inner, *axis[1:]) for axis in box.axes]
@@ -97,15 +96,9 @@ def _tiles(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -
         (sides * MOST_AXES)[:MOST_AXES]
     )
     code = runtime.source(
-        "lrn.cuh lrn_tiles.cu",
-        CALL,
-        SCRATCH,
-        TILES,
-        SIDE,
-        ELEMENT=dtype,
-        MOST_AXES=MOST_AXES,
-        THREADS=_TILE_THREADS,
-    )
+        "lrn.cuh lrn_tiles.cu", CALL, SCRATCH, TILES, SIDE,
+        ELEMENT=dtype, MOST_AXES=MOST_AXES, THREADS=_TILE_THREADS,
+    )  # fmt: skip
     memory = (tile_bytes, 0) if fits else (0, blocks * tile_bytes)
     return Launch(code, (blocks,), (width, _TILE_THREADS // width), fields, *memory)
 
@@ -113,7 +106,7 @@ def _tiles(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -
 def plan(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -> Launch:
     first, last = box.axes[0], box.axes[-1]
     if max(first.length, last.length) <= _LONGEST_AXIS:
-        if len(box.axes) == 1 and _size(last) <= _LONGEST_LINE:
+        if len(box.axes) == 1 and _size(last) - 1 <= _LONGEST_LINE // max(4, dtype.itemsize):
             return (
                 _rows(dtype, box, backward)
                 if box.inner == 1
@@ -132,7 +125,7 @@ class Kernel:
 
     def __init__(self, dtype: torch.dtype, box: Box, device: torch.device, backward: bool) -> None:
         code, grid, block, fields, shared, self._scratch_bytes = plan(
-            dtype, box, backward, runtime.multiprocessors(device)
+            dtype, box, backward, runtime.card(device).multiprocessors
         )
         name, self._device = "backward" if backward else "forward", device
         self._launch = runtime.launcher(code, name, device, grid, block, fields, shared)

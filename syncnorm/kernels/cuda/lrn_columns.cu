@@ -1,4 +1,4 @@
-// A short window down the rows of (outer, rows, width, inner), and across the width too if PLANAR.
+// A window down the rows of (outer, rows, width, inner), and across the width too if PLANAR.
 //
 // A thread walks down `segment` rows of one column of LANES elements, and keeps its last rows in registers.
 // Threads are ordered (outer, strips of inner, width, strip), so those that read neighbouring memory are
@@ -23,6 +23,18 @@ __device__ __forceinline__ void sum_across(real (&values)[DEPTH][LANES], real* s
         const real* other = own + (i < BACK ? -1 - i : 1 + i - BACK) * step;
         UNROLLED(row, DEPTH) UNROLLED(lane, LANES) values[row][lane] += other[(row * LANES + lane) * THREADS];
     }
+}
+
+// The sum of `term(row)` over the SIZE rows from `first`. It spreads both ways from a row that neighbouring
+// windows share, so the compiler works out once what they have in common, and a long window costs little more.
+template <class Term> __device__ __forceinline__ real sum_down(int first, Term term) {
+    const int pivot = first / SIZE * SIZE + SIZE, below = first % SIZE;
+    real upper = term(pivot - 1);
+    UNROLLED(i, SIZE - 1) if (pivot - 2 - i >= first) upper += term(pivot - 2 - i);
+    if (below == 0) return upper;
+    real lower = term(pivot);
+    UNROLLED(i, SIZE - 1) if (1 + i < below) lower += term(pivot + 1 + i);
+    return upper + lower;
 }
 
 template <int KEPT, int ROWS> __device__ __forceinline__ void keep_last(real (&values)[ROWS][LANES]) {
@@ -58,14 +70,19 @@ template <bool BACKWARD, int DEPTH> __device__ __forceinline__ void run(const Ar
 #pragma unroll 1
     for (; row < count + LAG; row += DEPTH, at += DEPTH * pitch) {
         Group<LANES> xs[DEPTH] = {}, dys[DEPTH] = {};
-        UNROLLED(i, DEPTH) {
-            if (row + i < bottom) xs[i].load(a.x, at + i * pitch);
-            if (BACKWARD && has_row(row + i - AFTER)) dys[i].load(a.dy, at + (i - AFTER) * pitch);
+        // Behind a branch: the compiler would otherwise start on one load before issuing the next.
+        if (!BACKWARD || a.dy) {
+            const Element* first_x = pointer<Element>(a.x) + at;
+            const Element* first_dy = pointer<Element>(BACKWARD ? a.dy : a.x) + at - AFTER * pitch;
+            UNROLLED(i, DEPTH) {
+                if (row + i < bottom) xs[i].load(first_x + i * pitch);
+                if (BACKWARD && has_row(row + i - AFTER)) dys[i].load(first_dy + i * pitch);
+            }
         }
         real sums[DEPTH][LANES] = {};
         UNROLLED(i, DEPTH) {
             xs[i].unpack(x[SIZE - 1 + i]);
-            UNROLLED(lane, LANES) UNROLLED(j, SIZE) sums[i][lane] = fma(x[i + j][lane], x[i + j][lane], sums[i][lane]);
+            UNROLLED(lane, LANES) sums[i][lane] = sum_down(i, [&](int j) { return x[j][lane] * x[j][lane]; });
         }
         sum_across<BEFORE, AFTER>(sums, shared, step, behind, ahead);
         if (BACKWARD) {
@@ -76,23 +93,29 @@ template <bool BACKWARD, int DEPTH> __device__ __forceinline__ void run(const Ar
                     formulas.split(x[BEFORE + i][lane], dy[lane], sums[i][lane], direct[BEFORE + i][lane], share);
                     // A row past the end passes nothing on, though its own window may hold a NaN.
                     passed[SIZE - 1 + i][lane] = has_row(row + i - AFTER) ? share : 0;
-                    sums[i][lane] = passed[i][lane];
-                    UNROLLED(j, SIZE - 1) sums[i][lane] += passed[i + 1 + j][lane];
+                    sums[i][lane] = sum_down(i, [&](int j) { return passed[j][lane]; });
                 }
             }
             sum_across<AFTER, BEFORE>(sums, shared, step, behind, ahead);
         }
+        Element* first_result = pointer<Element>(a.result) + at - LAG * pitch;
         UNROLLED(i, DEPTH) {
             real results[LANES];
             UNROLLED(lane, LANES)
                 results[lane] = BACKWARD ? formulas.dx(x[i][lane], direct[i][lane], sums[i][lane])
                                          : formulas.y(x[BEFORE + i][lane], sums[i][lane]);
-            if (0 <= row + i - LAG && row + i - LAG < written)
-                Group<LANES>::store(a.result, at + (i - LAG) * pitch, results);
+            if (unsigned(row + i - LAG) < written) Group<LANES>::store(first_result + i * pitch, results);
         }
         keep_last<SIZE - 1>(x), keep_last<SIZE - 1>(passed), keep_last<BEFORE>(direct);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) forward(const Arguments a) { run<false, FORWARD_DEPTH>(a); }
-extern "C" __global__ void __launch_bounds__(THREADS) backward(const Arguments a) { run<true, BACKWARD_DEPTH>(a); }
+// Blocks to a multiprocessor, where the compiler would take more registers than it needs. 0 sets no limit.
+constexpr int BLOCKS = LANES > 1 || PLANAR || sizeof(real) > 4 || SIZE > 21 ? 0 : 2;
+
+extern "C" __global__ void __launch_bounds__(THREADS, SIZE > 16 ? BLOCKS : 0) forward(const Arguments a) {
+    run<false, FORWARD_DEPTH>(a);
+}
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) backward(const Arguments a) {
+    run<true, BACKWARD_DEPTH>(a);
+}

@@ -1,23 +1,43 @@
 // Spreads a mask over the channels, so that reading it takes no division.
+//
+// `mask` is (outer, inner) booleans. `header` has the layout of mask.cuh, and starts at 0.
 
-// `mask` is (outer, inner) booleans, of which `count` are true and `first` is the earliest.
-extern "C" __global__ void pack_mask(const Mask call) {
-    MaskHeader* header = pointer<MaskHeader>(call.header);
-    const unsigned char* mask = pointer<unsigned char>(call.mask);
-    const i64 *count = pointer<i64>(call.count), *first = pointer<i64>(call.first);
-    const i64 outer = call.outer, channels = call.channels, inner = call.inner;
-    const i64 chunk = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (chunk == 0) *header = {*count, *first / inner * channels * inner + *first % inner};
+using u64 = unsigned long long;
 
-    const i64 plane = chunk * 8 / inner;
-    i64 row = plane / channels, channel = plane % channels, position = chunk * 8 % inner;
-    if (row >= outer) return;
-    unsigned bits = 0;
-    for (int lane = 0; lane < 8 && row < outer; ++lane) {
-        bits |= (mask[row * inner + position] != 0) << lane;
-        if (++position < inner) continue;
-        position = 0;
-        if (++channel == channels) channel = 0, ++row;
+// The first launch leaves a bit for each boolean in `positions`, and fills in the header.
+extern "C" __global__ void pack_positions(const Mask call) {
+    const i64 length = call.outer * call.inner, stride = i64(gridDim.x) * blockDim.x;
+    const int member = threadIdx.x % 32;
+    i64 count = 0, kept = 0;
+    for (i64 at = i64(blockIdx.x) * blockDim.x + threadIdx.x; at - member < length; at += stride) {
+        const unsigned bits = __ballot_sync(WHOLE_WARP, at < length && pointer<unsigned char>(call.mask)[at]);
+        if (member == 0) pointer<unsigned>(call.positions)[at / 32] = bits;
+        if (bits) count += __popc(bits), kept = at + __ffs(bits) - 1;
     }
-    reinterpret_cast<unsigned char*>(header + 1)[chunk] = bits;
+    if (member != 0 || count == 0) return;
+    MaskHeader* header = pointer<MaskHeader>(call.header);
+    atomicAdd(reinterpret_cast<u64*>(&header->count), u64(count));
+    atomicMax(&header->example, kept / call.inner * call.channels * call.inner + kept % call.inner);
+}
+
+// In the second, each thread makes the bits of 64 elements, a run at a time. A run is a plane, whose bits
+// are copied. Where planes have one element it is a row, all of which has the same bit.
+extern "C" __global__ void spread_positions(const Mask call) {
+    const bool copies = call.inner > 1;
+    const i64 length = copies ? call.inner : call.channels, runs_in_row = copies ? call.channels : 1;
+    const i64 word = i64(blockIdx.x) * blockDim.x + threadIdx.x, first_run = word * 64 / length;
+    i64 row = first_run / runs_in_row, run = first_run - row * runs_in_row;
+    if (row >= call.outer) return;
+
+    u64 bits = 0;
+    for (i64 filled = 0, along = word * 64 - first_run * length; filled < 64 && row < call.outer; along = 0) {
+        const u64 position = copies ? row * length + along : row;
+        const u64* from = pointer<u64>(call.positions) + position / 64;
+        const u64 next = from[0] >> position % 64 | from[1] << 1 << (63 - position % 64);
+        bits &= ~(~0ull << filled);  // what the last run wrote past its end
+        bits |= (copies ? next : -(next & 1)) << filled;
+        filled += length - along;
+        if (++run == runs_in_row) run = 0, ++row;
+    }
+    reinterpret_cast<u64*>(pointer<MaskHeader>(call.header) + 1)[word] = bits;
 }

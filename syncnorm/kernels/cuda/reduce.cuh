@@ -95,10 +95,13 @@ __device__ __forceinline__ void reduce(const Geometry& g, const Inputs& inputs, 
     // Each channel has several columns, which may lie in other blocks' strips.
     if (has_cell) partials[cell] = sum;
     if (!is_last_block(tickets, gridDim.x)) return;
+    const i64 plain_pitch = g.channels * g.inner;
+    const int joined = g.pitch / plain_pitch;
     for (i64 channel = thread; channel < g.channels; channel += blockDim.x * blockDim.y) {
         sum = {};
-        for (i64 plane = channel * g.inner; plane < g.pitch; plane += g.channels * g.inner)
-            for (int position = 0; position < g.inner; ++position) sum += __ldcg(partials + plane + position);
+        for (i64 first = channel * g.inner; first < (channel + 1) * g.inner; ++first)
+#pragma unroll 8
+            for (int row = 0; row < joined; ++row) sum += __ldcg(partials + first + row * plain_pitch);
         finish(channel, sum);
     }
 }

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof, c_char_p
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, cuda
@@ -30,6 +30,11 @@ TICKETS = 4096
 KEPT_SCRATCH = 2**17  # doubles; more are allocated for each call
 
 Kernel = Callable[[bytes], None]
+
+
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_memory: int  # bytes that the blocks on one multiprocessor share
 
 
 class _Thread(threading.local):
@@ -57,13 +62,9 @@ def source(files: str, *records: Record, **constants: int | torch.dtype) -> str:
     return "\n".join(lines)
 
 
-def multiprocessors(device: torch.device) -> int:
-    return cuda.get_device_properties(device).multi_processor_count
-
-
-def shared_memory(device: torch.device) -> int:
-    """The bytes that the blocks on one multiprocessor share."""
-    return cuda.get_device_properties(device).shared_memory_per_multiprocessor
+def card(device: torch.device) -> Card:
+    properties = cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
 
 
 def launcher(
@@ -98,8 +99,8 @@ def launcher(
     return launch
 
 
-def scratch(device: torch.device, size: int) -> Tensor:
-    """At least `size` doubles for the current stream, after `TICKETS` zeroed counters for `is_last_block`.
+def scratch(device: torch.device, size: int, tickets: bool) -> Tensor:
+    """At least `size` doubles for the current stream, after `TICKETS` zeroed counters if it needs `tickets`.
 
     Kernels on one stream run in turn and leave the counters zero, so a thread's launches share these.
     """
@@ -108,7 +109,8 @@ def scratch(device: torch.device, size: int) -> Tensor:
     # A graph can be replayed on any stream, so it may share no stream's memory. Stream 0 cannot capture.
     if size > KEPT_SCRATCH or (stream and (current_gpu() != index or cuda.is_current_stream_capturing())):
         new = torch.empty(TICKETS // 2 + size, dtype=torch.float64, device=device)
-        new[: TICKETS // 2].zero_()
+        if tickets:  # in a graph, this is one more launch at every replay
+            new[: TICKETS // 2].zero_()
         return new[TICKETS // 2 :]
     memory = _thread.scratch.get((index, stream))
     if memory is None:
@@ -123,14 +125,14 @@ def lasting_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor
     While torch.compile warms up a CUDA graph, all that its thread allocates comes from the graph's pool,
     which hands it out again afterwards. So another thread allocates this.
     """
-    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-
-    def allocate() -> Tensor:
-        if stream is not None:
-            torch.cuda.set_stream(stream)  # a context manager would end by starting CUDA on GPU 0
-        return torch.zeros(size, dtype=dtype, device=device)
-
-    with ThreadPoolExecutor(1) as thread:
+    allocate = partial(torch.zeros, size, dtype=dtype, device=device)
+    if device.type != "cuda" or not current_raw_stream(device.index):  # no graph warms up on stream 0
+        with torch.inference_mode(False):
+            return allocate()
+    # A context manager for the stream would end by starting CUDA on GPU 0.
+    with ThreadPoolExecutor(
+        1, initializer=cuda.set_stream, initargs=(cuda.current_stream(device),)
+    ) as thread:
         return thread.submit(allocate).result()
 
 
