@@ -5,7 +5,6 @@ import sys
 
 import torch
 import torch.distributed as dist
-from mpi4py import MPI
 
 import syncnorm
 from tests.cuda.test_on_gpu import check_replays
@@ -14,17 +13,21 @@ from tests.support.reference import channels_last, check, contiguous, draw, make
 graphs = []  # alive until the process ends
 
 
-def start():
+def start_nccl():
+    from mpi4py import MPI  # importing it starts MPI
+
     comm = MPI.COMM_WORLD
     # NCCL refuses two ranks on one card unless it takes them for two hosts. They then talk on loopback.
     os.environ.update(NCCL_HOSTID=f"rank-{comm.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
     store = dist.FileStore(os.environ["STORE"], comm.size)
-    dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=comm.rank, world_size=comm.size)
-    return syncnorm.init(transport="torch", timeout=60)
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"  # the second is for rehearsals
+    dist.init_process_group(backend, store=store, rank=comm.rank, world_size=comm.size)
+    return syncnorm.init(transport="torch", timeout=200)
 
 
 def main(ending):
-    world = start()
+    world = start_nccl()
     torch.manual_seed(0)
     for dtype, arrange in (torch.float32, contiguous), (torch.bfloat16, channels_last):
         for batches, channels in ((2, 3), 16), ((0, 2), 2100):

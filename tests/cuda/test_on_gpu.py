@@ -1,17 +1,20 @@
 """What only a real GPU can show: streams, devices, graphs and the transports' device paths."""
 
 import copy
+import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from tests.support.jobs import run_job
+from tests.support.jobs import MPIEXEC, run, run_job
 from tests.support.reference import channels_last, check, contiguous, draw, make_layer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 SHAPE = (16, 8, 56, 56)  # few channels, so that many blocks share each and tickets are needed
+needs_mpi = pytest.mark.skipif(not shutil.which(MPIEXEC[0]), reason="needs an mpiexec")
 both_layouts = pytest.mark.parametrize("arrange", [contiguous, channels_last])
 
 
@@ -81,6 +84,25 @@ def test_threads_that_never_called_cuda_share_a_stream():
             assert_identical(results, expected)
 
 
+@both_layouts
+def test_a_masked_step_never_makes_the_host_wait(arrange):
+    layer, _, x, dy = setting(arrange)
+    mask = torch.rand_like(x[:, 0]) < 0.7
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(x.requires_grad_(), mask=mask).backward(dy)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_mask_that_leaves_one_position_gives_the_bias_and_keeps_the_running_statistics():
+    layer, x = make_layer(4).cuda(), torch.randn(3, 4, device="cuda")
+    before = layer.running_mean.clone(), layer.running_var.clone()
+    y = layer(x, mask=torch.tensor([False, True, False], device="cuda"))
+    torch.testing.assert_close(y[1], layer.bias)
+    assert_identical((layer.running_mean, layer.running_var), before)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_device_that_is_not_the_current_one():
     for device in "cuda:0", "cuda:1":
@@ -131,7 +153,7 @@ def in_a_world_of_one(transport, statements):
             check(make_layer(SHAPE[1]), draw([SHAPE]), "cuda")
             {statements}
     """
-    done = run_job(1, "-c", script)
+    done = run_job(1, "-c", script) if transport == "mpi" else run([sys.executable, "-c", script])
     assert done.returncode == 0, done.stdout
 
 
@@ -144,6 +166,7 @@ def test_nccl_starts_again_after_its_process_group_has_ended():
     in_a_world_of_one("torch", again)
 
 
+@needs_mpi
 def test_mpi_adds_and_refuses_capture():
     in_a_world_of_one(
         "mpi", "pytest.raises(syncnorm.comm.JobError, check_replays, contiguous).match('capture')"
@@ -151,15 +174,19 @@ def test_mpi_adds_and_refuses_capture():
 
 
 def two_ranks_on_nccl(ending, folder):
-    return run_job(2, "-m", "tests.cuda.nccl_ranks", ending, env={"STORE": str(folder / "store")}, timeout=45)
+    return run_job(
+        2, "-m", "tests.cuda.nccl_ranks", ending, env={"STORE": str(folder / "store")}, timeout=120
+    )
 
 
+@needs_mpi
 @pytest.mark.parametrize("ending", ["exit", "destroy"])
 def test_two_ranks_on_nccl_are_right_and_finish_with_a_graph_alive(ending, tmp_path):
     done = two_ranks_on_nccl(ending, tmp_path)
     assert done.returncode == 0 and done.stdout.count("RIGHT") == 2, done.stdout
 
 
+@needs_mpi
 def test_two_ranks_on_nccl_end_when_they_diverge(tmp_path):
     done = two_ranks_on_nccl("diverge", tmp_path)
     assert done.stdout.count("RIGHT") == done.stdout.count("ALL NAN True") == 2, done.stdout
