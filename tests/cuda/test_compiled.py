@@ -63,13 +63,11 @@ def test_each_dtype_layout_and_architecture_once(dtype, layout, sums, activation
     ],
     ids=name_of,
 )
-@pytest.mark.parametrize(
-    ("activation", "architecture"),
-    [*itertools.product([None], ARCHITECTURES), *itertools.product(batchnorm.SPECIALISED, ["sm_90"])],
-    ids=str,
-)
-def test_every_specialisation(dtype, layout, sums, activation, architecture):
-    assert_compiles_well(dtype, layout, sums, activation, architecture)
+def test_every_specialisation(dtype, layout, sums):
+    for architecture in ARCHITECTURES:
+        assert_compiles_well(dtype, layout, sums, None, architecture)
+    for activation in batchnorm.SPECIALISED:
+        assert_compiles_well(dtype, layout, sums, activation, "sm_90")
 
 
 @pytest.mark.parametrize("architecture", [ARCHITECTURES[0], ARCHITECTURES[-1]])
