@@ -26,8 +26,7 @@ def next_batch() -> tuple[torch.Tensor, torch.Tensor]:
 if world.device.type == "cuda":
     # Every rank captures, and does so before DDP wraps the model.
     torch.cuda.make_graphed_callables(network, (next_batch()[0],))
-# The running statistics are the same on every rank already.
-model = nn.parallel.DistributedDataParallel(network, broadcast_buffers=False)
+model = nn.parallel.DistributedDataParallel(network)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 for _ in range(50):

@@ -6,6 +6,7 @@ Where it rehearses on the emulator, the same steps are taken without the graphs.
 
 import copy
 import os
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -18,12 +19,14 @@ from syncnorm import comm
 from syncnorm.batchnorm.plan import Plan
 from tests.cuda.nccl_ranks import start_nccl
 
+TRANSPORT = os.environ["SYNCNORM_TRANSPORT"]
+
 
 @pytest.fixture(scope="session")
 def world():
     world = start_nccl() if "STORE" in os.environ else syncnorm.init(timeout=200)
     torch.backends.cudnn.allow_tf32 = False
-    with comm.force(world.transport):
+    with comm.force(TRANSPORT):
         yield world
 
 
@@ -73,23 +76,32 @@ def check_step(world, run, model, twin, batches=None, averaged=False):
     )
 
 
+@contextmanager
 def count_calls(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+    """A mock would keep the tensors of each call alive, and with them autograd's nodes and their streams."""
+    count, original = [0], getattr(owner, name)
+
+    def counted(*arguments):
+        count[0] += 1
+        return original(*arguments)
+
+    with mock.patch.object(owner, name, counted):
+        yield count
 
 
 def check_replayed_step(world, run, model, twin, **options):
     """Each direction is one graph, in which no layer needs the host. Only NCCL allows that."""
     with count_calls(torch.cuda.CUDAGraph, "replay") as replays, count_calls(Plan, "forward") as on_host:
         check_step(world, run, model, twin, **options)
-    if world.transport == "torch" and world.device.type == "cuda":
-        assert (replays.call_count, on_host.call_count) == (2, 0)
+    if TRANSPORT == "torch" and world.device.type == "cuda":
+        assert (replays[0], on_host[0]) == (2, 0)
     else:
-        assert on_host.call_count == 3
+        assert on_host[0] == 3
 
 
 def graphed(world, model, twin):
     if world.device.type == "cuda":
-        if world.transport != "torch":
+        if TRANSPORT != "torch":
             pytest.skip("only NCCL can be captured")
         torch.cuda.make_graphed_callables(model, (torch.randn(2, 3, 9, 9).cuda().requires_grad_(),))
         twin.load_state_dict(model.state_dict())  # the warm-up has moved the running statistics
@@ -106,7 +118,7 @@ def test_graphed_callables(world, device, layout):
 
 def test_graphed_callables_under_ddp(world, device):
     model, twin = networks(device)
-    run = nn.parallel.DistributedDataParallel(graphed(world, model, twin), broadcast_buffers=False)
+    run = nn.parallel.DistributedDataParallel(graphed(world, model, twin))
     for _ in range(3):
         check_replayed_step(world, run, model, twin, averaged=True)
 
@@ -116,7 +128,7 @@ def test_low_memory(world, device):
     model.forward = syncnorm.low_memory()(model.forward)
     with count_calls(Plan, "forward") as passes:
         check_step(world, model, model, twin)
-    assert passes.call_count == 4  # the stem's output is made again
+    assert passes[0] == 4  # the stem's output is made again
     check_step(world, graphed(world, model, twin), model, twin)
 
 
@@ -127,7 +139,7 @@ def test_patch(world, device):
         run = nn.parallel.DistributedDataParallel(model)
         with count_calls(Plan, "forward") as passes:
             check_step(world, run, model, twin.double(), averaged=True)
-    assert passes.call_count == 3
+    assert passes[0] == 3
 
 
 def test_profile(world, device):
@@ -158,8 +170,9 @@ def test_reduce_overhead(world, device):
 
 def test_reduce_overhead_under_ddp(world, device):
     model, twin = networks(device)
+    torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
-    run = nn.parallel.DistributedDataParallel(compiled, broadcast_buffers=False)
+    run = nn.parallel.DistributedDataParallel(compiled)
     for _ in range(3):
         check_step(world, run, model, twin, averaged=True)
     check_replayed_step(world, run, model, twin, averaged=True)

@@ -56,17 +56,18 @@ def plan_steps(backend, work):
         # Inside torch's cached blocks, an overrun would go unseen.
         return [*command, *pytest, *SANITIZED], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 
+    nccl = {"SYNCNORM_TRANSPORT": "torch"}
     training = [sys.executable, "examples/train.py", "--fresh", "--checkpoint", work / "digits.pt"]
     return {
         "batchnorm": ([*pytest, "tests/batchnorm"], {}),
-        "nccl-1": ([*pytest, "tests/cuda/in_a_job.py"], {"SYNCNORM_TRANSPORT": "torch"}),
+        "nccl-1": ([*pytest, "tests/cuda/in_a_job.py"], nccl),
         "cuda": ([*pytest, "--slow", "tests/cuda"], {}),
         "ranks-2": (on_ranks(2, "tests/ranks"), {}),
-        "nccl-2": (on_ranks(2, "tests/cuda/in_a_job.py"), {"STORE": str(work / "store")}),
+        "nccl-2": (on_ranks(2, "tests/cuda/in_a_job.py"), nccl | {"STORE": str(work / "store")}),
         "memcheck": sanitized("memcheck"),
         "activations": ([*pytest, "--slow", "tests/batchnorm/test_activations.py"], {}),
         "lrn": ([*pytest, "tests/lrn"], {}),
-        "mpi-2": (on_ranks(2, "tests/cuda/in_a_job.py"), {}),
+        "mpi-2": (on_ranks(2, "tests/cuda/in_a_job.py"), {"SYNCNORM_TRANSPORT": "mpi"}),
         "racecheck": sanitized("racecheck"),
         "ranks-4": (on_ranks(4, "tests/ranks"), {}),
         "graphs-example": ([sys.executable, "examples/graphs.py"], importable),
