@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from ctypes import CDLL, byref, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
+from itertools import chain
 from typing import Any
 
 import torch
@@ -34,11 +35,11 @@ def _onednn(x: Tensor, dy: Tensor, size: int, *options: float) -> Callable[[], t
     dnnl.dnnl_primitive_desc_query_md.restype = c_void_p
     places[64] = c_void_p(dnnl.dnnl_primitive_desc_query_md(forward, 135, 0)), -1  # its own work space
     memory = [dnnl.create("dnnl_memory_create", md, engine, c_void_p(at)) for md, at in places.values()]
-    arguments = (c_void_p * 2 * len(places))(*zip(places, memory, strict=True))
+    arguments = (c_void_p * (2 * len(places)))(*chain(*zip(places, memory, strict=True)))
 
     def run() -> tuple[Tensor, ...]:
         for primitive in primitives:
-            dnnl.call("dnnl_primitive_execute", primitive, stream, len(arguments), arguments)
+            dnnl.call("dnnl_primitive_execute", primitive, stream, len(places), arguments)
         dnnl.call("dnnl_stream_wait", stream)
         return y, dx
 

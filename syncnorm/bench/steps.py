@@ -80,7 +80,7 @@ def contender(team: Team, case: Case, name: str) -> Contender:
     return Contender(_capture(step) if kind == "graphed" else step)
 
 
-def _capture(step: Step) -> Callable[[], object]:
+def _capture(step: Step) -> Callable[..., None]:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -88,7 +88,7 @@ def _capture(step: Step) -> Callable[[], object]:
         step()
     with torch.cuda.graph(graph, stream=stream):
         step()
-    return lambda: (graph.replay(), step)  # the graph uses the step's tensors, which must stay alive
+    return lambda _kept=step: graph.replay()  # the graph uses the step's tensors, which must stay alive
 
 
 def _bytes(team: Team, run: Callable[[], Any]) -> tuple[int, int]:
