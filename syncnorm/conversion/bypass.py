@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ _NO_ACTIVATION = checked_activation(None, 0.0)
 
 # The layers whose tensors `redirected` looks for.
 watched: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# Where each address was last found, which saves searching them all at every call.
+_owners: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def redirected(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -57,9 +60,10 @@ def _member_for(tensors: tuple[Any, ...]) -> Any:
     """That of the layer which holds one of these tensors' memory, if it has other ranks to meet."""
     for name, tensor in zip(_TENSORS, tensors, strict=True):
         if address := _address(tensor):
-            for layer in watched:
+            for layer in chain([_owners[address]] if _owners.get(address) in watched else [], watched):
                 own = getattr(layer, name) if layer.training and isinstance(layer, Synchronized) else None
                 if (start := _address(own)) and start <= address < start + own.nbytes:  # type: ignore[union-attr]
+                    _owners[address] = layer
                     return layer._member if group_of(layer._member) else None
     return None
 
@@ -73,22 +77,16 @@ def _address(tensor: Any) -> int:
 
 def bypassing_parents(model: nn.Module) -> dict[nn.Module, nn.Module]:
     """For each layer, a parent whose forward reads batch norm tensors and calls `batch_norm` itself."""
-    return {
-        layer: parent
-        for parent in model.modules()
-        if (layers := _layers_of(parent)) and _calls_batch_norm(type(parent))
-        for layer in layers
-    }
+    pairs = ((layer, parent) for parent in model.modules() for layer in _layers_of(parent))
+    return {layer: parent for layer, parent in pairs if _calls_batch_norm(type(parent))}
 
 
-def _layers_of(parent: nn.Module) -> list[nn.Module]:
-    layers: list[nn.Module] = []
+def _layers_of(parent: nn.Module) -> Iterator[nn.Module]:
     for child in parent.children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            layers += _layers_of(child)
+            yield from _layers_of(child)
         elif isinstance(child, Synchronized):
-            layers.append(child)
-    return layers
+            yield child
 
 
 @functools.lru_cache(maxsize=1024)

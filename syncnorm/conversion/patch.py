@@ -54,10 +54,10 @@ class Patch:
 
         self._undo = contextlib.ExitStack()
         self._unreported: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()  # fused?
-        self._wrapping = self._converted = self._synchronized = False
+        self._converted = self._synchronized = False
         for wrapper in DistributedDataParallel, fsdp.FullyShardedDataParallel:
             self._set(wrapper, "__init__", self._converting(wrapper.__init__))
-        self._set(nn.SyncBatchNorm, "convert_sync_batchnorm", staticmethod(self._convert_sync_batchnorm))
+        self._set(nn.SyncBatchNorm, "convert_sync_batchnorm", staticmethod(self._adopt))
         self._set(Member, "meet", self._reporting(Member.meet))
         self.replace(fsdp.fully_shard, self._converting(fsdp.fully_shard))
         self._undo.callback(register_module_module_registration_hook(self._on_new_child).remove)
@@ -77,10 +77,7 @@ class Patch:
         self.remove()
 
     def _set(self, cls: type, name: str, value: Any) -> None:
-        if name in vars(cls):
-            self._undo.callback(setattr, cls, name, vars(cls)[name])
-        else:
-            self._undo.callback(delattr, cls, name)
+        self._undo.callback(setattr, cls, name, vars(cls)[name])
         setattr(cls, name, value)
 
     def replace(self, function: Any, substitute: Any) -> None:
@@ -88,29 +85,31 @@ class Patch:
         _rebind(function, substitute)
         self._undo.callback(_rebind, substitute, function)
 
-    def _adopt(self, model: nn.Module, process_group: Any) -> nn.Module:
-        """Converts `model`. A layer that was synchronized already keeps its group, if it has one."""
-        new = {module for module in model.modules() if not isinstance(module, Synchronized)}
-        convert(model, fuse=self.fuse)
+    def _adopt(self, module: nn.Module, process_group: Any = None, *, default: Any = None) -> nn.Module:
+        """Converts `module`. New layers with no group get `default`, or else that of `patch`."""
+        new = {each for each in module.modules() if not isinstance(each, Synchronized)}
+        convert(module, process_group, fuse=self.fuse)
         if not self._converted:  # no sooner, since the redirect breaks torch.compile's graph
             self.replace(nn.functional.batch_norm, bypass.redirected(nn.functional.batch_norm))
             self._converted = True
-        fused = {row.name for row in describe(model) if row.status == "fused"}
-        for name, module in model.named_modules():
-            if isinstance(module, Synchronized):
-                group = process_group if process_group is not None and module in new else self.process_group
-                if module.process_group is None and group is not None:
-                    module.process_group = group
-                bypass.watched.add(module)
-                self._unreported[module] = self._unreported.get(module) or (name or "(model)") in fused
-            cls = type(module)
-            is_ours = isinstance(module, Synchronized) or fusion.unfused_class(cls) is not cls
-            if is_ours and cls not in copyreg.dispatch_table:
-                copyreg.pickle(cls, self._reduce)
-                self._undo.callback(copyreg.dispatch_table.pop, cls, None)
-                for method in {"__copy__", "__deepcopy__"} - {*dir(cls)}:
-                    self._set(cls, method, pickles.copy_converted)
-        return model
+        fused = {row.name for row in describe(module) if row.status == "fused"}
+        for name, each in module.named_modules():
+            if is_layer := isinstance(each, Synchronized):
+                group = default if default is not None and each in new else self.process_group
+                if each.process_group is None and group is not None:
+                    each.process_group = group
+                bypass.watched.add(each)
+                self._unreported[each] = self._unreported.get(each) or (name or "(model)") in fused
+            if (is_layer or fusion.is_fused(each)) and type(each) not in copyreg.dispatch_table:
+                self._pickle_plainly(type(each))
+        return module
+
+    def _pickle_plainly(self, cls: type) -> None:
+        copyreg.pickle(cls, self._reduce)
+        self._undo.callback(copyreg.dispatch_table.pop, cls, None)
+        for method in {"__copy__", "__deepcopy__"} - {*dir(cls)}:
+            setattr(cls, method, pickles.copy_converted)
+            self._undo.callback(delattr, cls, method)
 
     def _reduce(self, module: Any) -> Any:
         """A group that the script chose stays in the pickle, so that it cannot become the whole job."""
@@ -123,26 +122,18 @@ class Patch:
 
         @functools.wraps(wrap)
         def converting(*args: Any, **kwargs: Any) -> Any:
-            if self._wrapping:  # FSDP wraps the children of a model that has just been converted
-                return wrap(*args, **kwargs)
             call = inspect.signature(wrap).bind(*args, **kwargs)
             given = call.arguments["module"]
             for model in given if isinstance(given, list) else [given]:
-                if isinstance(model, nn.Module) and any(map(_is_batch_norm, model.modules())):
-                    self._adopt(model, _subgroup(call.arguments) if self.process_group is None else None)
+                if isinstance(model, nn.Module) and any(hasattr(m, "running_mean") for m in model.modules()):
+                    group = _subgroup(call.arguments) if self.process_group is None else None
+                    self._adopt(model, default=group)
             # Frameworks name a device even where there is only the CPU, and DDP refuses that.
             if "device_ids" in call.arguments and not torch.accelerator.is_available():
                 call.arguments.update(device_ids=None, output_device=None)
-            self._wrapping = True
-            try:
-                return wrap(*call.args, **call.kwargs)
-            finally:
-                self._wrapping = False
+            return wrap(*call.args, **call.kwargs)
 
         return converting
-
-    def _convert_sync_batchnorm(self, module: nn.Module, process_group: Any = None) -> nn.Module:
-        return self._adopt(module, process_group)
 
     def _on_new_child(self, parent: nn.Module, name: str, child: Any) -> nn.Module | None:
         """Takes each `nn.SyncBatchNorm`. If a converter made it from a layer, that layer stays instead."""
@@ -193,10 +184,6 @@ def _rebind(old: Any, new: Any) -> None:
     for module in list(sys.modules.values()):
         if inspect.getattr_static(module, old.__name__, None) is old:
             setattr(module, old.__name__, new)
-
-
-def _is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, Synchronized) or hasattr(module, "running_mean")
 
 
 def _is_made_from(new: nn.Module, old: Any) -> bool:

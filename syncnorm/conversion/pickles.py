@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from syncnorm.batchnorm.modules import Synchronized
-from syncnorm.conversion import fusion
+from syncnorm.conversion import bypass, fusion
 from syncnorm.conversion.convert import STATE, class_before
 from syncnorm.conversion.counterparts import Unconvertible, is_stock
 
@@ -36,4 +36,6 @@ def copy_converted(module: nn.Module, memo: dict[int, Any] | None = None) -> nn.
         memo[id(module)] = twin
         state = copy.deepcopy(state, memo)
     twin.__setstate__(state)
+    if module in bypass.watched:
+        bypass.watched.add(twin)
     return twin

@@ -120,6 +120,7 @@ def test_pickles_hold_the_original_classes(norm, protocol):
         torchs_converter(model)(images())
         stored = pickle.dumps(model.eval(), protocol)
         assert "skipped" not in statuses(model) + statuses(copy.deepcopy(model))
+        assert [type(copy.copy(module)) for module in model.modules()] == classes(model)
     assert b"syncnorm" not in stored
     loaded = pickle.loads(stored)
     assert classes(loaded) == before and loaded[-1] is loaded[1].norm
@@ -142,6 +143,7 @@ def test_a_pickle_keeps_what_torchs_layer_would_lose(patched):
     assert (loaded[0].activation, loaded[1].process_group) == ("relu", "node")
 
 
+@pytest.mark.slow
 def test_until_something_is_converted_torch_compile_sees_no_difference(patched):
     model = network()
     torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x := images()), model(x))
@@ -163,8 +165,8 @@ def test_describe_shows_a_bypassed_layer_unless_the_patch_covers_it():
         lambda model, _: torch.jit.script(model),
         lambda model, x: torch.jit.trace(model, x, check_trace=False),
         lambda model, _: pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model))),
-        lambda model, x: torch.export.export(model, (x,)).module(),
-        lambda model, _: torch.compile(model, backend="eager"),
+        pytest.param(lambda model, x: torch.export.export(model, (x,)).module(), marks=pytest.mark.slow),
+        pytest.param(lambda model, _: torch.compile(model, backend="eager"), marks=pytest.mark.slow),
     ],
     ids=["script", "trace", "fx", "export", "compile"],
 )

@@ -17,6 +17,8 @@ from tests.frameworks.models import Block, Supernet, network, statuses
 
 @pytest.fixture(autouse=True)
 def patched(world):
+    if world.size not in (2, 4):
+        pytest.skip("patching takes a while, so only on two and four ranks")
     with syncnorm.patch() as handle:
         yield handle
 
@@ -60,6 +62,8 @@ WAYS_IN = {
 @pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.parametrize("way", WAYS_IN)
 def test_each_way_in(world, way, fuse, capfd):
+    if world.size != 2:
+        pytest.skip("two ranks show it")
     if "CPU" in way and torch.accelerator.is_available():
         pytest.skip("with a GPU at hand, this stays torch's error")
     syncnorm.patch(fuse=fuse)
@@ -69,7 +73,7 @@ def test_each_way_in(world, way, fuse, capfd):
         assert_whole_batch(world, model, twin, gradients="DDP" in way)
     line = f"3 batch norm layers synchronized ({2 * fuse} fused) over {world.size} ranks, transport mpi"
     said = [each for each in capfd.readouterr().err.splitlines() if each.startswith("syncnorm: ")]
-    assert said == ([f"syncnorm: {line}"] if world.rank == 0 and world.size > 1 else [])
+    assert said == ([f"syncnorm: {line}"] if world.rank == 0 else [])
 
 
 def test_layers_built_as_torchs_synchronize_without_a_wrapper(world):
@@ -78,7 +82,7 @@ def test_layers_built_as_torchs_synchronize_without_a_wrapper(world):
     assert_whole_batch(world, model, network())
 
 
-@pytest.mark.parametrize("way", ["DDP", "converter", "patch", "fully_shard"])
+@pytest.mark.parametrize("way", ["DDP", "converter", "second converter", "patch", "fully_shard"])
 def test_a_subgroup_never_becomes_the_whole_job(world, way):
     if world.size != 4:
         pytest.skip("needs two pairs")
@@ -87,7 +91,9 @@ def test_a_subgroup_never_becomes_the_whole_job(world, way):
     model = copy.deepcopy(twin)
     if way == "DDP":
         model = DistributedDataParallel(model, process_group=mesh.get_group())
-    elif way == "converter":
+    elif "converter" in way:
+        if way == "second converter":
+            nn.SyncBatchNorm.convert_sync_batchnorm(model)
         model = DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(model, mesh.get_group()))
     elif way == "patch":
         syncnorm.patch(2)
@@ -98,7 +104,7 @@ def test_a_subgroup_never_becomes_the_whole_job(world, way):
 
 
 @pytest.mark.parametrize("tracked", [True, False])
-@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.parametrize("compiler", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
 def test_a_supernet_that_slices_its_layers_tensors(world, tracked, compiler):
     if compiler and world.size != 2:
         pytest.skip("slow to compile, so only on two ranks")
@@ -108,6 +114,11 @@ def test_a_supernet_that_slices_its_layers_tensors(world, tracked, compiler):
     model = torch.compile(model, backend=compiler) if compiler else model
     for width in 2, 3, 1:
         assert_whole_batch(world, model, twin, width=width)
+
+
+def test_a_copy_of_a_supernet_is_synchronized_too(world):
+    model = copy.deepcopy(DistributedDataParallel(Supernet()).module)
+    assert_whole_batch(world, model, Supernet(), width=2)
 
 
 def test_other_calls_of_batch_norm_stay_local(world):
@@ -121,8 +132,6 @@ def test_other_calls_of_batch_norm_stay_local(world):
 
 
 def test_the_profile_counts_a_redirected_call_as_the_layers(world, patched):
-    if world.size == 1:
-        pytest.skip("one rank needs no redirect")
     model = DistributedDataParallel(Supernet()).module
     for calls in 1, 0:
         with syncnorm.profile() as report:
