@@ -33,3 +33,24 @@ def test_a_torchrun_script_is_synchronized_and_profiled(start, transport, tmp_pa
     layers = json.loads((tmp_path / "profile.json").read_text())["layers"]
     assert [(layer["name"], layer["calls"]) for layer in layers] == [("1", 3), ("3", 3)]
     assert layers[0]["mean_gap"] > 0.1
+
+
+@pytest.mark.slow
+def test_a_job_that_synchronizes_nothing_says_so(tmp_path):
+    (tmp_path / "train.py").write_text("import torch\ntorch.nn.BatchNorm1d(2)(torch.randn(3, 2))")
+    job = run([*SYNCNORM, "launch", "-n", 2, "--patch", "--profile", "train.py"], cwd=tmp_path)
+    assert job.returncode == 0, job.stdout
+    assert job.stdout.count("nothing was synchronized: no model with a batch norm was given to DDP") == 1
+    assert job.stdout.count("No synchronized layer ran") == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["launch", "-n", 2, "--fuse"], "--fuse needs --patch"),
+        (["run", "--profile-json", "missing/profile.json"], "there is no folder 'missing'"),
+    ],
+)
+def test_bad_options_are_refused_before_the_script_starts(command, message, tmp_path):
+    job = run([*SYNCNORM, *command, SCRIPT], cwd=tmp_path)
+    assert job.returncode == 2 and message in job.stdout

@@ -270,6 +270,34 @@ def test_hugging_face(world, tmp_path):
         torch.testing.assert_close(loaded(x := pictures(2)).logits, model(pixel_values=x).logits)
 
 
+@pytest.mark.slow
+def test_the_recipe_that_gives_a_third_party_model_a_padding_mask(world):
+    from transformers import Wav2Vec2ConformerConfig, Wav2Vec2ConformerModel
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = Wav2Vec2ConformerConfig(conv_dim=[4] * 7, layerdrop=0, apply_spec_augment=False, **sizes)
+    model = syncnorm.convert(Wav2Vec2ConformerModel(config).double().train())
+    batch = {}
+
+    def remember_mask(encoder, args, kwargs):
+        batch["mask"] = kwargs["attention_mask"].bool()
+
+    model.encoder.register_forward_pre_hook(remember_mask, with_kwargs=True)
+    for layer in model.encoder.modules():
+        if isinstance(layer, syncnorm.SyncBatchNorm):
+            layer.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | batch), with_kwargs=True)
+
+    layer, inputs, parts = model.encoder.layers[0].conv_module.batch_norm, [], [None] * 2
+    layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0].detach()))
+    lengths = torch.tensor([[3200], [1000 + 1000 * world.rank]])
+    model(images(2, 3200) + world.rank, attention_mask=(torch.arange(3200) < lengths).long())
+    assert not batch["mask"].all()
+    dist.all_gather_object(parts, inputs[0].transpose(1, 2)[batch["mask"]])
+    twin = nn.BatchNorm1d(16).double()
+    twin(torch.cat(parts))
+    torch.testing.assert_close(dict(layer.named_buffers()), dict(twin.named_buffers()))
+
+
 @pytest.mark.parametrize("recipe", ["plugin", "convert"])
 def test_lightning(world, recipe, tmp_path):
     import lightning
