@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from ctypes import CDLL, byref, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
-from itertools import chain
 from typing import Any
 
 import torch
@@ -35,7 +34,8 @@ def _onednn(x: Tensor, dy: Tensor, size: int, *options: float) -> Callable[[], t
     dnnl.dnnl_primitive_desc_query_md.restype = c_void_p
     places[64] = c_void_p(dnnl.dnnl_primitive_desc_query_md(forward, 135, 0)), -1  # its own work space
     memory = [dnnl.create("dnnl_memory_create", md, engine, c_void_p(at)) for md, at in places.values()]
-    arguments = (c_void_p * (2 * len(places)))(*chain(*zip(places, memory, strict=True)))
+    pair: Any = c_void_p * 2
+    arguments = (pair * len(places))(*map(pair, places, memory))
 
     def run() -> tuple[Tensor, ...]:
         for primitive in primitives:
