@@ -62,9 +62,8 @@ class Kernels:
         self._shape = outer, channels, inner
         dtype, codes = variant.dtype, runtime.DTYPE_CODES
         lanes, card = geometry.lanes(dtype.itemsize), runtime.card(device)
-        options = OPTIONS.pack(
-            _GATES[variant.gate], codes[variant.parameter_dtype], codes[variant.buffer_dtype]
-        )
+        gate = _GATES[variant.gate]
+        options = OPTIONS.pack(gate, codes[variant.parameter_dtype], codes[variant.buffer_dtype])
         partial_sums = []
 
         def launcher(name: str, *, forward: bool, sums: bool) -> runtime.Kernel:

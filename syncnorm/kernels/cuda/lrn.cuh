@@ -5,7 +5,7 @@ using real = Real<Element>;
 
 // s^b = 2^(b·log₂ s), on the special function unit. s is normal and positive, inf or NaN; b = high + low.
 __device__ __forceinline__ float power(float s, float high, float low) {
-    if (sizeof(Element) == 2) return exp2f(high * __log2f(s));  // 15 bits at worst, of which a half keeps 11
+    if (sizeof(Element) == 2) return exp2f(high * __log2f(s));  // a half keeps no more than 11 of its bits
     // The unit's logarithm is exact to 2⁻²² only near 1, so the exponent is taken off first.
     const int bits = __float_as_int(s), exponent = (bits - 0x3f3504f3) >> 23;
     const float whole = exponent, fraction = __log2f(__int_as_float(bits - exponent * (1 << 23)));

@@ -92,9 +92,8 @@ def _tiles(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -
     fits = tile_bytes <= _SHARED_BYTES
     blocks = min(tiles, (32 if fits else 2) * multiprocessors)
     sides = [SIDE.pack(axis.stride // inner, *axis[1:]) for axis in box.axes]
-    fields = TILES.pack(rows, inner, tile_rows, strips, tiles, len(sides)) + b"".join(
-        (sides * MOST_AXES)[:MOST_AXES]
-    )
+    fields = TILES.pack(rows, inner, tile_rows, strips, tiles, len(sides))
+    fields += b"".join((sides * MOST_AXES)[:MOST_AXES])
     code = runtime.source(
         "lrn.cuh lrn_tiles.cu", CALL, SCRATCH, TILES, SIDE,
         ELEMENT=dtype, MOST_AXES=MOST_AXES, THREADS=_TILE_THREADS,
@@ -105,17 +104,14 @@ def _tiles(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -
 
 def plan(dtype: torch.dtype, box: Box, backward: bool, multiprocessors: int) -> Launch:
     first, last = box.axes[0], box.axes[-1]
-    if max(first.length, last.length) <= _LONGEST_AXIS:
-        if len(box.axes) == 1 and _size(last) - 1 <= _LONGEST_LINE // max(4, dtype.itemsize):
-            return (
-                _rows(dtype, box, backward)
-                if box.inner == 1
-                else _columns(dtype, box, backward, multiprocessors)
-            )
-        square = (first.before, first.after) == (last.before, last.after)
-        if len(box.axes) == 2 and square and first.period == last.stride and _size(last) <= _LONGEST_SIDE:
-            return _columns(dtype, box, backward, multiprocessors)
-    return _tiles(dtype, box, backward, multiprocessors)
+    line = len(box.axes) == 1 and _size(last) - 1 <= _LONGEST_LINE // max(4, dtype.itemsize)
+    square = len(box.axes) == 2 and (first.before, first.after) == (last.before, last.after)
+    small_square = square and first.period == last.stride and _size(last) <= _LONGEST_SIDE
+    if max(first.length, last.length) > _LONGEST_AXIS or not (line or small_square):
+        return _tiles(dtype, box, backward, multiprocessors)
+    if line and box.inner == 1:
+        return _rows(dtype, box, backward)
+    return _columns(dtype, box, backward, multiprocessors)
 
 
 class Kernel:
@@ -124,9 +120,8 @@ class Kernel:
     alignment = 16
 
     def __init__(self, dtype: torch.dtype, box: Box, device: torch.device, backward: bool) -> None:
-        code, grid, block, fields, shared, self._scratch_bytes = plan(
-            dtype, box, backward, runtime.card(device).multiprocessors
-        )
+        multiprocessors = runtime.card(device).multiprocessors
+        code, grid, block, fields, shared, self._scratch_bytes = plan(dtype, box, backward, multiprocessors)
         name, self._device = "backward" if backward else "forward", device
         self._launch = runtime.launcher(code, name, device, grid, block, fields, shared)
 

@@ -129,10 +129,8 @@ def lasting_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor
     if device.type != "cuda" or not current_raw_stream(device.index):  # no graph warms up on stream 0
         with torch.inference_mode(False):
             return allocate()
-    # A context manager for the stream would end by starting CUDA on GPU 0.
-    with ThreadPoolExecutor(
-        1, initializer=cuda.set_stream, initargs=(cuda.current_stream(device),)
-    ) as thread:
+    stream = cuda.current_stream(device)  # a context manager for it would end by starting CUDA on GPU 0
+    with ThreadPoolExecutor(1, initializer=cuda.set_stream, initargs=(stream,)) as thread:
         return thread.submit(allocate).result()
 
 
