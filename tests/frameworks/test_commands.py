@@ -30,7 +30,9 @@ def test_a_torchrun_script_is_synchronized_and_profiled(start, transport, tmp_pa
         == 1
     )
     assert job.stdout.count("all 2 layers") == 1 and "nothing was synchronized" not in job.stdout
-    layers = json.loads((tmp_path / "profile.json").read_text())["layers"]
+    report = json.loads((tmp_path / "profile.json").read_text())
+    layers = report["layers"]
+    assert report["slowest_rank"] == 1
     assert [(layer["name"], layer["calls"]) for layer in layers] == [("1", 3), ("3", 3)]
     assert layers[0]["mean_gap"] > 0.1
 
