@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import pickle
 import re
 import tempfile
@@ -24,6 +25,7 @@ from tests.conversion.models import (
 )
 
 PRETRAINED = "resnet18.a1_in1k"
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +65,8 @@ def pretrained():
     return timm.create_model(PRETRAINED, pretrained=True, pretrained_cfg_overlay={"file": path})
 
 
-@pytest.mark.parametrize("fuse", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("fuse", [False, True])
 def test_fine_tuning_a_pretrained_resnet(world, request, fuse):
     import timm
 
@@ -145,11 +148,13 @@ def activations_after_batch_norms(outputs):
         (from_torchvision, "resnet50", {"relu": 33, "add, relu": 16, "": 4}),
         (from_torchvision, "densenet121", {"relu": 121}),
         (from_torchvision, "mobilenet_v2", {"relu6": 35, "": 17}),
-        (from_torchvision, "mobilenet_v3_large", {"hardswish": 20, "relu": 11, "": 15}),
-        (from_torchvision, "efficientnet_b0", {"silu": 33, "": 16}),
+        slow(from_torchvision, "mobilenet_v3_large", {"hardswish": 20, "relu": 11, "": 15}),
+        slow(from_torchvision, "efficientnet_b0", {"silu": 33, "": 16}),
         (from_timm, "efficientnet_b0", {"silu": 33, "": 16}),
         (from_ultralytics, "yolo11n", {"silu": 77, "": 4}),
-        (from_transformers, "rt_detr", {"relu": 35, "add, relu": 16, "silu": 12, "add, silu": 12, "": 22}),
+        slow(
+            from_transformers, "rt_detr", {"relu": 35, "add, relu": 16, "silu": 12, "add, silu": 12, "": 22}
+        ),
     ],
 )
 def test_every_activation_after_a_batch_norm_is_fused(world, build, name, fusions):

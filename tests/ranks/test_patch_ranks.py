@@ -76,6 +76,16 @@ def test_each_way_in(world, way, fuse, capfd):
     assert said == ([f"syncnorm: {line}"] if world.rank == 0 else [])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled_first", [False, True])
+def test_a_compiled_model_under_ddp(world, compiled_first):
+    syncnorm.patch(fuse=True)
+    twin = network()
+    steps = [DistributedDataParallel, lambda model: torch.compile(model, backend="aot_eager")]
+    first, second = steps[::-1] if compiled_first else steps
+    assert_whole_batch(world, second(first(copy.deepcopy(twin))), twin, gradients=True)
+
+
 def test_layers_built_as_torchs_synchronize_without_a_wrapper(world):
     model = network(nn.SyncBatchNorm)
     torch.manual_seed(0)
