@@ -40,6 +40,8 @@ class Synchronized(NormBase, metaclass=ABCMeta):
     So it adds no public attribute but `process_group`, which could hide one of theirs.
     """
 
+    _extras: tuple[Any, ...]  # the fields of an `Extras`: plain data, for pickles
+
     def _synchronize(self, process_group: Any, extras: Extras) -> None:
         self._member = Member(process_group)
         self._set_extras(extras)
@@ -50,7 +52,7 @@ class Synchronized(NormBase, metaclass=ABCMeta):
             raise ValueError(
                 "use_global_stats=True needs running statistics, but track_running_stats is False"
             )
-        self._extras, self._own_activation = tuple(extras), activation  # plain data, for pickles
+        self._extras, self._own_activation = tuple(extras), activation
         if type(self).forward is Synchronized.forward:
             self.__module__ = BatchNormBase.__module__  # by which torch.fx tells a leaf
 

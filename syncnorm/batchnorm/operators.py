@@ -121,7 +121,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     # The kernels' own gates are bits in x's order in memory, which Inductor may change before backward.
     gated = y if residual is not None and ctx.activation in GATED else None
     reread = residual if ctx.activation in CURVED else None
-    ctx.save_for_backward(gated, x, weight, bias, reread, mask, saved, *exchanged or [None])
+    ctx.save_for_backward(gated, x, weight, bias, reread, mask, saved, next(iter(exchanged), None))
     ctx.mark_non_differentiable(*output[1:])
 
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
 from syncnorm import _compat, tracing
-from syncnorm.batchnorm import operators, scope
+from syncnorm.batchnorm import operators, profiling, scope
 from syncnorm.batchnorm.activations import activate
 from syncnorm.batchnorm.checks import Settings, Tensors, check_call
 from syncnorm.batchnorm.member import Member, functional_member, numbered
@@ -58,7 +58,9 @@ def _is_replayable(x: Tensor, member: Member | None) -> bool:
     """Whether a CUDA graph may hold this call. What is read here, the compiler checks again at each call."""
     if x.device.type != GRAPHED_DEVICE or member is None:
         return member is None
-    if scope.open_blocks or member.collected is not None or member.local_spans or member.lost:
+    if scope.open_blocks or member.local_spans or member.lost:
+        return False
+    if profiling.run is not None or member.collected is not None:
         return False
     group, started = member.process_group, torch.distributed.group.WORLD is not None
     return not _is_communicator(group) and _needs_no_host(group, x.device, started)
