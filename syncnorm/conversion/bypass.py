@@ -78,7 +78,7 @@ def _address(tensor: Any) -> int:
 def bypassing_parents(model: nn.Module) -> dict[nn.Module, nn.Module]:
     """For each layer, a parent whose forward reads batch norm tensors and calls `batch_norm` itself."""
     pairs = ((layer, parent) for parent in model.modules() for layer in _layers_of(parent))
-    return {layer: parent for layer, parent in pairs if _calls_batch_norm(type(parent))}
+    return {layer: parent for layer, parent in pairs if _calls_batch_norm(type(parent))}  # type: ignore[arg-type]
 
 
 def _layers_of(parent: nn.Module) -> Iterator[nn.Module]:

@@ -135,7 +135,7 @@ def _class_for(module: nn.Module, process_group: Any) -> type | None:
 def class_before(module: nn.Module) -> type | None:
     if not isinstance(module, Synchronized):
         return None
-    if options := Extras(*module._extras).in_effect():
+    if options := Extras._make(module._extras).in_effect():
         settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
         raise Unconvertible(f"has {settings}, which torch's layer would lose")
     return original_class(fusion.unfused_class(type(module)))

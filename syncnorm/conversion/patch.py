@@ -135,12 +135,12 @@ class Patch:
 
         return converting
 
-    def _on_new_child(self, parent: nn.Module, name: str, child: Any) -> nn.Module | None:
+    def _on_new_child(self, parent: nn.Module, name: str, child: Any) -> Any:
         """Takes each `nn.SyncBatchNorm`. If a converter made it from a layer, that layer stays instead."""
         if not isinstance(child, nn.SyncBatchNorm) or isinstance(child, Synchronized):
             return None
         group, old = child.process_group, getattr(parent, name, None)
-        layer = old if is_stock(type(child)) and _is_made_from(child, old) else child
+        layer: Any = old if is_stock(type(child)) and _is_made_from(child, old) else child
         try:
             return self._adopt(layer, group)
         except TypeError as error:
