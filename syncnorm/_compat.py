@@ -61,6 +61,7 @@ PARAMETERS, BUFFERS = "_parameters", "_buffers"
 COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = "module", COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 convolve = torch.nn.Conv2d._conv_forward
+running_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module  # whose forward this is
 # Gives a module the class that `register_parametrization` would.
 parametrize_class = torch.nn.utils.parametrize._inject_new_class
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from syncnorm import comm
+from syncnorm import _compat, comm
 from syncnorm.batchnorm.checks import Tensors
 from syncnorm.batchnorm.member import Exchanges, Member, numbered
 from syncnorm.batchnorm.moments import Moments, batch_moments, moments_of
@@ -90,6 +90,16 @@ class _Run:
         self.started = time.perf_counter()
         self.first = self.last = 0.0  # when the first timed pass began, and the last one ended
         self.group: tuple[comm.Group, torch.device] | None = None
+        self.wrappers: dict[Any, bool] = {}  # each DDP, and whether it broadcast buffers
+
+    def pause_broadcast(self, ddp: Any) -> None:
+        """Ranks would wait for a late one in DDP's broadcast, unseen. Synchronized buffers need none."""
+        if ddp is None or ddp in self.wrappers:
+            return
+        self.wrappers[ddp] = ddp.broadcast_buffers
+        owners = [module for module in ddp.modules() if list(module.buffers(recurse=False))]
+        if all(hasattr(module, "_member") and module.process_group is None for module in owners):
+            ddp.broadcast_buffers = False
 
     def note_layers(self) -> None:
         """Done during the run too, since the model may be gone by its end."""
@@ -133,6 +143,8 @@ def profile() -> Iterator[Report]:
         yield report
     finally:
         run = enclosing
+        for ddp, broadcast in this.wrappers.items():
+            ddp.broadcast_buffers = broadcast
         this.fill(report)
     this.compare_ranks(report)
 
@@ -154,9 +166,7 @@ class ObservedPlan(Plan):
         self._name = "syncnorm" if member is None else f"syncnorm {member.name()}"
         self._plain, self._run = plan, run
         self._record: _Record | None = None
-        if (
-            run is not None and member is not None and self._may_wait()
-        ):  # a CUDA graph must not capture events
+        if run and member and self._may_wait():  # a CUDA graph must not capture events
             if not run.records:
                 run.note_layers()
             self._record = run.records.setdefault(member, _Record())
@@ -175,8 +185,9 @@ class ObservedPlan(Plan):
             # A first step compiles kernels and connects the ranks, which says nothing about the next.
             record.is_warm = record.calls > 0 or self.made_at < run.started
             record.calls += 1
-            if run.group is None and exchanges is not None:
-                run.group = exchanges.group, self.device
+            if exchanges is not None:
+                run.group = run.group or (exchanges.group, self.device)
+                run.pause_broadcast(_compat.running_ddp())
         with record_function(self._name):
             y, saved, gates = super().forward(exchanges, tensors, addresses, writing, keep_state)
         if record is not None and exchanges is not None and record.calls % _SAMPLING == 1:

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 import syncnorm
 from syncnorm.comm import JobError
@@ -45,23 +43,9 @@ def patch(fuse: bool) -> None:
 
 @contextlib.contextmanager
 def profiled(json_path: str | None) -> Iterator[None]:
-    with register_module_module_registration_hook(_on_new_child), syncnorm.profile() as report:
+    with syncnorm.profile() as report:
         yield
     if detect_launch().rank == 0:
         print(report, flush=True)
         if json_path:
             Path(json_path).write_text(report.json())
-
-
-def _on_new_child(parent: nn.Module, name: str, child: Any) -> None:
-    if isinstance(parent, nn.parallel.DistributedDataParallel) and name == "module":
-        parent.register_forward_hook(_end_needless_broadcasts)
-
-
-def _end_needless_broadcasts(ddp: Any, *_: Any) -> None:
-    """Ranks would wait for a late one in DDP's broadcast of the buffers, where the profile cannot see it."""
-    ddp.broadcast_buffers = ddp.broadcast_buffers and not all(
-        isinstance(module, syncnorm.SyncBatchNorm) and module.process_group is None
-        for module in ddp.modules()
-        if list(module.buffers(recurse=False))
-    )

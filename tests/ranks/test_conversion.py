@@ -187,6 +187,9 @@ def test_fully_shard(world, two, fuse, sharded):
     with layer_calls() as calls:
         assert_in_step(world, model, twin, model)
     assert ("add, relu" in calls) == (fuse and sharded == (Block,))
+    assert any("add, relu" in row.detail and row.status == "fused" for row in syncnorm.describe(model)) == (
+        "add, relu" in calls
+    )
     if sharded == (Block,):
         assert type(syncnorm.revert(model)[3]).__bases__[-1] is Block
 

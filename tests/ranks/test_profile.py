@@ -45,6 +45,16 @@ def test_it_names_the_rank_that_the_others_wait_for(world, slow):
     assert (report.waiting_share > 0.5) == (world.rank != slow)
 
 
+def test_ddps_broadcast_of_buffers_does_not_hide_the_late_rank(world):
+    model = nn.parallel.DistributedDataParallel(syncnorm.convert(nn.Sequential(nn.BatchNorm1d(4))))
+    with syncnorm.profile() as report:
+        for _ in range(5):
+            time.sleep(0.1 * (world.rank == 1))
+            model(torch.randn(8, 4)).sum().backward()
+    assert report.slowest_rank == 1
+    assert model.broadcast_buffers
+
+
 @pytest.mark.parametrize("shape", [(64, 4, 50), (1, 4)], ids=str)
 @pytest.mark.parametrize("masked", [False, True])
 def test_the_gap_between_a_ranks_statistics_and_everyones(world, device, shape, masked):

@@ -13,7 +13,7 @@ from torch import nn
 
 from syncnorm.batchnorm.modules import SyncBatchNorm
 from syncnorm.conversion.fusion import classes, patterns, rewriting, source
-from syncnorm.conversion.fusion.running import NORMALIZE, Pending, Runner, unfused_class
+from syncnorm.conversion.fusion.running import NORMALIZE, Pending, Runner
 
 _UNKNOWN = torch.empty(0, device="cpu")  # whatever only the running model knows is taken for a tensor
 _CERTAIN = int | float | str | None | nn.Module
@@ -35,7 +35,7 @@ class Prediction(Runner):
         self._callers: dict[nn.Module, list[nn.Module]] = {}  # the stack when each layer was last called
         self._methods, obstacles = {}, dict[nn.Module, str]()
         for module in model.modules():
-            cls = unfused_class(type(module))
+            cls = getattr(type(module), "_unfused", type(module))  # also under `fully_shard`'s class
             has_layer = any(isinstance(each, SyncBatchNorm) for each in module.modules())
             if has_layer and cls.forward not in (NORMALIZE, nn.Module.forward):
                 try:
