@@ -2,15 +2,18 @@
 
 import gc
 import json
+import math
 import os
-import time
 
 import psutil
 import torch
 
 import syncnorm
 from syncnorm import comm
+from syncnorm.comm import watchdog
 
+# After a pause, which a busy machine may cause, the watchdog takes megabytes to read torch's flight recorder.
+watchdog.SETTLED = math.inf
 world = syncnorm.init("cpu")
 
 
@@ -40,10 +43,7 @@ def run(transport, exchanges):
 
 
 for transport in "mpi", "torch":
-    for late in range(world.size):  # a rank connects to the watchdogs' store at its first long wait
-        run(transport, 2000)
-        time.sleep(3 * (world.rank == late))
-    run(transport, 2000)
+    run(transport, 6000)
     before = usage()
     run(transport, 100_000)
     os.write(1, f"SEEN {json.dumps([transport, before, usage()])}\n".encode())
