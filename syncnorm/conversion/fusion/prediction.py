@@ -35,7 +35,7 @@ class Prediction(Runner):
         self._callers: dict[nn.Module, list[nn.Module]] = {}  # the stack when each layer was last called
         self._methods, obstacles = {}, dict[nn.Module, str]()
         for module in model.modules():
-            cls = getattr(type(module), "_unfused", type(module))  # also under `fully_shard`'s class
+            cls: Any = getattr(type(module), "_unfused", type(module))  # also under `fully_shard`'s class
             has_layer = any(isinstance(each, SyncBatchNorm) for each in module.modules())
             if has_layer and cls.forward not in (NORMALIZE, nn.Module.forward):
                 try:
