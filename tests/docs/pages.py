@@ -1,4 +1,4 @@
-"""The code in the manual. Run on each rank, this executes the guides' fragments and then `SCRIPTS`.
+"""The code in the manual. Run on each rank, this executes all of it, in a folder that has the scripts.
 
 A Python block whose first line is a comment with a file name is a whole script. Any other is a fragment,
 which may use the names in `readers_names` and those of its page's earlier fragments.
@@ -6,9 +6,13 @@ which may use the names in `readers_names` and those of its page's earlier fragm
 
 import re
 import runpy
-import sys
 from collections import OrderedDict
 from pathlib import Path
+
+import torch
+from torch import nn
+
+import syncnorm
 
 ROOT = Path(__file__).parents[2]
 GUIDES = ["index", "pitfalls", "convert", "memory", "migrating", "batchnorm", "lrn", "binary"]
@@ -31,11 +35,6 @@ def save_scripts(folder):
 
 def readers_names():
     """What a reader's own training script has."""
-    import torch
-    from torch import nn
-
-    import syncnorm
-
     layers = OrderedDict(conv1=nn.Conv2d(3, 8, 3), bn=nn.BatchNorm2d(8), relu=nn.ReLU())
     layers |= dict(conv2=nn.Conv2d(8, 8, 6), flatten=nn.Flatten(), fc=nn.Linear(8, 2))
     model = nn.Sequential(layers)
@@ -48,14 +47,16 @@ def readers_names():
 def run_fragments(page):
     names = readers_names()
     if page == "docs/batchnorm.md":  # which is about models that have the layers already
-        names["syncnorm"].convert(names["model"])
+        syncnorm.convert(names["model"])
     for number, block in enumerate(blocks(page, "python"), 1):
         if not script_name(block):
             exec(compile(block, f"block {number} of {page}", "exec"), names)
 
 
 if __name__ == "__main__":
+    with syncnorm.patch(fuse=True):
+        runpy.run_path("train.py")
     for page in PAGES:
         run_fragments(page)
-    for script in sys.argv[1:]:
-        runpy.run_path(script, run_name="__main__")
+    runpy.run_path("synced.py")
+    runpy.run_path("diverges.py")  # last, since it ends the job

@@ -10,7 +10,7 @@ import pytest
 
 import syncnorm
 from tests.docs import pages
-from tests.support.jobs import run, run_job
+from tests.support.jobs import run
 
 ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -18,7 +18,6 @@ ENVIRONMENT = {
     "PET_LOCAL_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-FIRST_COMMAND = "syncnorm launch -n 2 --patch --fuse train.py"
 COMMANDS = {
     line
     for page in pages.PAGES
@@ -34,30 +33,27 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_the_python_runs_and_the_wrong_script_fails_as_shown(folder):
+def assert_synchronized(output):
+    first, second = re.findall(r"running mean (-?\d\.\d{8})", output)
+    assert first == second
+
+
+def test_the_python_runs_and_prints_what_the_pages_show(folder):
     """One job does it all, since starting one costs more than the code."""
-    job = run_job(2, pages.__file__, "synced.py", "diverges.py", cwd=folder, env=ENVIRONMENT, timeout=280)
-    (shown,) = pages.blocks("docs/pitfalls.md", "text")
-    assert job.returncode != 0 and all(line in job.stdout for line in shown.splitlines()), job.stdout
+    job = run(["syncnorm", "launch", "-n", 2, pages.__file__], cwd=folder, env=ENVIRONMENT, timeout=280)
+    (success,), (failure,) = (pages.blocks(f"docs/{page}.md", "text") for page in ("index", "pitfalls"))
+    assert all(line in job.stdout for line in (success + failure).splitlines()), job.stdout
+    assert job.returncode != 0
+    assert_synchronized(job.stdout)
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        FIRST_COMMAND,
-        *(pytest.param(one, marks=pytest.mark.slow) for one in sorted(COMMANDS - {FIRST_COMMAND})),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("command", sorted(COMMANDS))
 def test_a_command_trains_on_two_ranks(folder, command):
-    assert command in COMMANDS
     job = run(shlex.split(command), cwd=folder, env=ENVIRONMENT, timeout=280)
     assert job.returncode == 0, job.stdout
     if command.endswith("train.py"):
-        first, second = re.findall(r"running mean (-?\d\.\d{8})", job.stdout)
-        assert first == second
-    if command == FIRST_COMMAND:
-        (shown,) = pages.blocks("docs/index.md", "text")
-        assert shown in job.stdout
+        assert_synchronized(job.stdout)
 
 
 def test_the_reference_has_every_public_name():
