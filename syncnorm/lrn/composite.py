@@ -31,8 +31,20 @@ def _window_sum(values: Tensor, axes: list[int], before: int, after: int) -> Ten
         reach = max(length - 1, 0) if isinstance(length, int) else max(before, after)
         back, on = min(before, reach), min(after, reach)
         padded = F.pad(values, [0, 0] * (values.dim() - 1 - axis) + [back, on])
-        whole, span = (slice(None),) * axis, back + on
-        values = padded[(*whole, slice(span, None))]
-        for start in range(span):
-            values = values + padded[(*whole, slice(start, start - span))]
+        values = _sliding_sum(padded, axis, back + 1 + on)
     return values
+
+
+def _sliding_sum(values: Tensor, axis: int, size: int) -> Tensor:
+    """Each run of `size` along `axis`, from runs of half the size, so a graph grows as log(size)."""
+    if size == 1:
+        return values
+    half = size // 2
+    whole = (slice(None),) * axis
+    if size % 2:
+        return (
+            _sliding_sum(values[(*whole, slice(-1))], axis, size - 1)
+            + values[(*whole, slice(size - 1, None))]
+        )
+    halves = _sliding_sum(values, axis, half)
+    return halves[(*whole, slice(-half))] + halves[(*whole, slice(half, None))]

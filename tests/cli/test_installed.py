@@ -25,7 +25,7 @@ def test_an_installed_launcher_runs_two_ranks(tmp_path, source):
     (packages,) = venv.glob("lib/python*/site-packages")
     # A folder named in a .pth file comes after the venv's own, and its editable installs are not read.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    for library in Path(sys.prefix, "lib").glob("libmpi.so*"):
+    for library in Path(sys.prefix, "lib").glob("libmpi.so.*"):
         (venv / "lib" / library.name).symlink_to(library)
     pip = [venv / "bin/python", "-m", "pip"]
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
