@@ -87,7 +87,7 @@ def judge(reports: Mapping[int, Status]) -> str | None:
         stuck = {rank: place for rank, place in stuck.items() if rank not in free}
     if not stuck:
         return None
-    return (
-        f"The ranks wait for each other in different places:\n{list_places(stuck)}\n"
-        f"{UNEVEN_BATCHES} Without that argument, join() cannot stand in for a rank. {RUN_ALONE}"
-    )
+    advice = f"{UNEVEN_BATCHES} Without that argument, join() cannot stand in for a rank. {RUN_ALONE}"
+    if any("the backward of" in place for place in stuck.values()):
+        advice = "The usual cause is that some ranks skipped a backward, as after a NaN loss. Skip it on all."
+    return f"The ranks wait for each other in different places:\n{list_places(stuck)}\n{advice}"

@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 import textwrap
+import tokenize
 from typing import Any
 
 from torch import Tensor, nn
@@ -181,7 +182,7 @@ def _names_in(member: Any) -> set[str]:
     try:
         # Under an `if`, a method parses whatever the indentation of its strings.
         nodes = list(ast.walk(ast.parse("if True:\n" + textwrap.indent(inspect.getsource(function), " "))))
-    except (OSError, SyntaxError):
+    except (OSError, SyntaxError, tokenize.TokenError):
         raise Unconvertible(
             f"has a method {function.__name__} whose source cannot be read; define the class in a file"
         ) from None

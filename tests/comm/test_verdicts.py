@@ -118,3 +118,9 @@ def test_an_error_that_nccl_reports_only_when_asked_ends_the_job(verdicts):
     watcher = watchdog.Watch(Job(0, range(2)), dist.HashStore, channel.fault)
     assert "NCCL failed in a layer: NCCL_ERROR_REMOTE_ERROR" in verdicts.get(timeout=30)
     watcher.close()
+
+
+def test_a_rank_that_waits_in_a_backward_points_to_a_skipped_one():
+    left_behind = waits(6)._replace(place="waiting in the backward of layer 'norm'")
+    assert "skipped a backward" in judge({0: left_behind, 1: in_torch("broadcast")})
+    assert "numbers of batches" in judge({0: waits(6), 1: in_torch("broadcast")})
