@@ -1,5 +1,8 @@
+from unittest import mock
+
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["tests.support.ranks"]
@@ -47,6 +50,19 @@ def device(backend):
 
     with emulate_cuda():
         yield torch.device("cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_each_kernel_once(pytestconfig):
+    """Ranks and workers that need the same kernel wait for the first, and then find it in the cache."""
+    from syncnorm.kernels.cpu import runtime
+
+    def in_turn(function, load_or_compile=runtime._load_or_compile):
+        with FileLock(pytestconfig.rootpath / "build" / "locks" / function.__qualname__):
+            return load_or_compile(function)
+
+    with mock.patch.object(runtime, "_load_or_compile", in_turn):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ import syncnorm
 from syncnorm.batchnorm.activations import FUNCTIONS
 from syncnorm.kernels.batchnorm import CURVED, GATED
 from tests.support.jobs import run
+from tests.support.marks import slow_except
 from tests.support.reference import (
     FLOATS,
     TOLERANCE,
@@ -89,10 +90,7 @@ def test_every_activation_dtype_and_fusion(device, activation, dtype):
         check_layer(device, activation, dtype, residual, masked, SHAPES)
 
 
-@pytest.mark.parametrize(
-    "activation",
-    [name if name == "hardswish" else pytest.param(name, marks=pytest.mark.slow) for name in ACTIVATIONS],
-)
+@pytest.mark.parametrize("activation", slow_except(ACTIVATIONS, "hardswish"))
 def test_int8_is_activated_before_it_is_rounded(device, activation):
     x = torch.arange(-128, 128, dtype=torch.int8).view(1, 1, -1)
     layer = syncnorm.SyncBatchNorm(1, eps=0, activation=activation).eval()

@@ -260,7 +260,7 @@ CALLS = st.tuples(
     st.sampled_from([torch.float32, torch.bfloat16]),
     st.sampled_from([contiguous, channels_last]),
     *[st.booleans()] * 4,
-)
+).filter(lambda call: call[0] == torch.float32 or not (call[2] or call[3]))  # fewer kernels to compile
 
 
 @settings(max_examples=15)

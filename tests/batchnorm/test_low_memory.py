@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import syncnorm
 from syncnorm.batchnorm.activations import FUNCTIONS
+from tests.support.marks import slow_except
 from tests.support.reference import FLOATS, channels_last, contiguous, make_layer
 
 
@@ -56,7 +57,7 @@ def test_each_dtype_and_layout(device, dtype, arrange):
     assert compare(net.eval(), x)
 
 
-@pytest.mark.parametrize("activation", FUNCTIONS)
+@pytest.mark.parametrize("activation", slow_except(FUNCTIONS, "relu", "silu"))
 def test_each_activation(device, activation):
     assert compare(Net(activation=activation).to(device), torch.randn(3, 4, 5, 5, device=device))
 

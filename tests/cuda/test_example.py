@@ -1,8 +1,11 @@
 import re
 
+import pytest
+
 from tests.support.jobs import ROOT, run_job
 
 
+@pytest.mark.slow
 def test_the_graphs_example_learns_on_cpus_with_the_same_statistics_on_each_rank():
     environment = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
     job = run_job(2, ROOT / "examples/graphs.py", env=environment)

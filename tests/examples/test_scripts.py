@@ -93,7 +93,8 @@ def test_three_ranks_with_uneven_shares_stop_together_and_resume(tmp_path):
     assert_one_process_resumes_the_same_run(tmp_path)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
 def test_two_ranks_learn_the_digits(tmp_path, seed):
     job = run([*LAUNCH, "-n", 2, EXAMPLES / "train.py", "--seed", seed], cwd=tmp_path, timeout=280)
     assert accuracy(job) >= 97

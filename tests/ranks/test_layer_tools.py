@@ -121,6 +121,7 @@ def test_strided_buffers_and_a_float_counter(world):
     assert layer.num_batches_tracked == 3
 
 
+@pytest.mark.slow
 def test_thousands_of_widths_keep_no_memory(world):
     def memory_after(widths):
         for width in widths:

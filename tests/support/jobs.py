@@ -16,13 +16,20 @@ MPIEXEC = shlex.split(os.environ.get("SYNCNORM_TEST_MPIEXEC", "")) or [
     str(Path(sys.executable).parent / "mpiexec")
 ]
 
+# Other tests run meanwhile, so a rank that spins while it waits would take the core from its peer.
+_SHARING_CORES = {
+    "OMP_NUM_THREADS": "1",
+    "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+}
+
 
 def run(command, *, timeout=120, env=None, cwd=ROOT):
     """The finished process, with stderr merged into stdout. Fails the test if it outlasts `timeout`."""
     process = psutil.Popen(
         [str(word) for word in command],
         cwd=cwd,
-        env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
+        env=os.environ | _SHARING_CORES | (env or {}),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
