@@ -44,7 +44,10 @@ def shard_each_block(model):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     fully_shard([model[1]], mesh=mesh)
     fully_shard(module=model[2], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    classes = type(model[1]), type(model[2])
+    fully_shard(model, mesh=mesh)  # which converts the blocks again
+    assert (type(model[1]), type(model[2])) == classes
+    return model
 
 
 WAYS_IN = {

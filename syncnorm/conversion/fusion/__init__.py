@@ -20,8 +20,9 @@ def fuse(model: nn.Module) -> None:
     # Wrap policies take the class of one block for that of all.
     blocks = {unfused_class(type(module)) for module in needed} - {nn.Sequential}
     for module in model.modules():
-        if module in needed or type(module) in blocks:
-            module.__class__ = fused_class(unfused_class(type(module)))
+        cls: type = type(module)
+        if (module in needed or cls in blocks) and not is_fused(module):
+            module.__class__ = fused_class(cls)
 
 
 def unfuse(model: nn.Module) -> None:
