@@ -36,7 +36,7 @@ def batch_norm(tensors: Tensors, settings: Settings, member: Member | None) -> T
         if x.dtype == torch.int8 and x.is_cpu:  # Inductor's C++ takes over three times as long as the kernel
             with torch.no_grad():
                 return operators.quantized(*tensors[:7], *settings[2:5])
-    elif member is not None and _needs_other_ranks(x, member):
+    elif member is not None and (member.collected is not None or _needs_other_ranks(x, member)):
         if portable:
             raise RuntimeError(
                 "torch.export, ONNX, torch.jit.trace, torch.func and forward-mode differentiation cannot "

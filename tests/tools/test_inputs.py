@@ -149,3 +149,9 @@ def test_a_shallow_copy_shares_its_tensors_and_has_settings_of_its_own():
         "node",
         None,
     )
+
+
+def test_recompute_stats_on_a_subclass_that_implements_its_own_operators():
+    (layer, _), x = pair(), images()
+    syncnorm.recompute_stats(layer, [TwoTensor(x, x)])
+    torch.testing.assert_close(layer.running_mean, x.mean((0, 2, 3)))
