@@ -1,6 +1,5 @@
 """Messages that are added on the device, by NCCL. The host never waits, so the device checks the header."""
 
-import ctypes
 import time
 import weakref
 from collections import deque
@@ -41,8 +40,7 @@ class NcclLink:
         self._index, self._operation = device.index, (nccl.NCCL_FLOAT64, nccl.NCCL_SUM)
         with torch.cuda.device(device):
             self.communicator = nccl.NcclCommunicator(size, store.get("id"), rank)
-            # Never collected: tearing it down at exit would wait for every CUDA graph that uses it.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.communicator))
+            shutdown.keep_past_exit(self.communicator)  # its teardown would wait for every CUDA graph
             # NCCL connects the ranks at a first allreduce, which must not fall among DDP's kernels.
             self(torch.zeros(FRAME, dtype=torch.float64, device=device))
             torch.cuda.current_stream().synchronize()

@@ -46,6 +46,11 @@ def on_success(leave: Callable[[], object]) -> None:
     atexit.register(lambda: exit_code or is_forked() or leave())
 
 
+def keep_past_exit(value: object) -> None:
+    """An exiting Python does not free what a daemon thread holds."""
+    threading.Thread(target=lambda _: threading.Event().wait(), args=[value], daemon=True).start()
+
+
 def is_forked() -> bool:
     return owner not in (0, os.getpid())
 

@@ -177,3 +177,20 @@ def test_100000_exchanges_leave_nothing_behind():
         print(transport, after["rss"] - before["rss"], "bytes")
         assert after["others"] == before["others"]
         assert abs(after["rss"] - before["rss"]) < 2**20
+
+
+KEPT = """
+import functools, os
+from syncnorm.comm import shutdown
+
+def resource(name):  # a method would keep this script's other variables alive
+    return type("Resource", (), {"__del__": staticmethod(functools.partial(os.write, 1, name))})()
+
+ordinary, kept = resource(b"ordinary"), resource(b"kept")
+shutdown.keep_past_exit(kept)
+"""
+
+
+def test_what_is_kept_past_exit_is_never_torn_down():
+    job = run([sys.executable, "-c", KEPT])
+    assert (job.returncode, job.stdout) == (0, "ordinary")
