@@ -20,7 +20,7 @@ from syncnorm.batchnorm.checks import Settings, Tensors, check_call
 from syncnorm.batchnorm.member import Member, functional_member, numbered
 from syncnorm.batchnorm.moments import batch_moments, update_running
 from syncnorm.batchnorm.plan import NO_BUFFERS, group_of
-from syncnorm.comm import resolve
+from syncnorm.comm.groups import is_communicator, resolve
 
 GRAPHED_DEVICE = "cuda"
 
@@ -63,7 +63,7 @@ def _is_replayable(x: Tensor, member: Member | None) -> bool:
     if profiling.run is not None or member.collected is not None:
         return False
     group, started = member.process_group, torch.distributed.group.WORLD is not None
-    return not _is_communicator(group) and _needs_no_host(group, x.device, started)
+    return not is_communicator(group) and _needs_no_host(group, x.device, started)
 
 
 @torch.compiler.assume_constant_result
@@ -72,14 +72,9 @@ def _needs_no_host(process_group: Any, device: torch.device, started: bool) -> b
     return group is None or group.job.adds_on(device)
 
 
-def _is_communicator(process_group: Any) -> bool:
-    mpi = sys.modules.get("mpi4py.MPI")
-    return mpi is not None and isinstance(process_group, mpi.Comm)
-
-
 def compiled_member(process_group: Any) -> Member:
     """`functional_member` under torch.compile."""
-    if not _is_communicator(process_group):
+    if not is_communicator(process_group):
         return _constant_member(process_group, None, 0)
     # torch 2.11 cannot take an mpi4py communicator as a constant. `index` keeps its handle static.
     return _constant_member(None, operator.index(process_group.handle), id(process_group))

@@ -22,7 +22,9 @@ from typer import BadParameter, Option
 from syncnorm.bench import report
 from syncnorm.bench.request import SUITES, Request
 from syncnorm.cli import machine
+from syncnorm.cli.process import python_module
 from syncnorm.comm.environment import detect_launch
+from syncnorm.comm.placement import usable_cores
 
 Device = StrEnum("Device", ["cpu", "cuda"])
 
@@ -41,14 +43,13 @@ def bench(
     list_cases: Annotated[bool, Option("--list", help="Print the cases, and run nothing.")] = False,
 ) -> None:
     """Time the layers beside their peers. Starts its own ranks, unless a launcher has."""
-    launch, gpus, cores = detect_launch(), machine.count_gpus(), len(os.sched_getaffinity(0))
-    launched = launch.size > 1 or launch.launcher not in ("none", "srun")  # a Slurm shell is a step of one
+    launch, gpus, cores = detect_launch(), machine.count_gpus(), len(usable_cores())
     kind = str(device or ("cuda" if gpus else "cpu"))
     if kind == "cuda" and not gpus and not list_cases:
         raise BadParameter("this machine has no GPU", param_hint="--device")
-    if launched and (ranks or scaling_ranks):
+    if launch.is_job and (ranks or scaling_ranks):
         raise BadParameter(f"the launcher has already started {launch.size} ranks", param_hint="--ranks")
-    ranks = launch.size if launched else ranks or (1 if kind == "cuda" else 2)
+    ranks = launch.size if launch.is_job else ranks or (1 if kind == "cuda" else 2)
     sizes = [2**power for power in range((gpus if kind == "cuda" else min(cores, 8)).bit_length())]
     if scaling_ranks is not None:
         sizes = sorted(set(map(int, _numbers(scaling_ranks, "counts such as 1,2,4", range(1, 100)))))
@@ -64,7 +65,7 @@ def bench(
         deadline=time.time() + time_limit,
         command=shlex.join(["syncnorm", *sys.argv[1:]]),
     )
-    jobs = _jobs(request, ranks, [ranks] if launched else sizes)
+    jobs = _jobs(request, ranks, [ranks] if launch.is_job else sizes)
     if list_cases:
         print(*(f"{job[0]}: {' '.join(case)}" for job in jobs for case in request.cases(*job)), sep="\n")
         return
@@ -73,14 +74,14 @@ def bench(
         tempfile.TemporaryFile(dir=request.folder).close()
     except OSError as error:
         raise BadParameter(f"cannot write to {request.folder}: {error.strerror}") from None
-    if launched and import_module("syncnorm.bench.rank").run(request) != 0:
+    if launch.is_job and import_module("syncnorm.bench.rank").run(request) != 0:
         return
-    for size, group in groupby([] if launched else jobs, key=lambda job: job[1]):
+    for size, group in groupby([] if launch.is_job else jobs, key=lambda job: job[1]):
         # Pinned, so that two ranks never spin on one core. Slurm binds by itself.
         bind = ["--bind"] * (size <= cores and "SLURM_JOB_ID" not in os.environ)
         launcher = ["syncnorm", "launch", "--no-label", *bind, "-n", str(size), "-m"] * (size > 1)
         part = json.dumps(asdict(request) | {"suites": [suite for suite, _ in group]})
-        if subprocess.run([sys.executable, "-P", "-m", *launcher, "syncnorm.bench.rank", part]).returncode:
+        if subprocess.run(python_module(*launcher, "syncnorm.bench.rank", part)).returncode:
             raise typer.Exit(1)
     _finish(request, jobs)
 

@@ -13,9 +13,7 @@ from syncnorm.comm.errors import JobError
 def doctor() -> None:
     """Check MPI, devices and cores, and prove that ranks synchronize. Run it alone or under a launcher."""
     try:
-        outer = detect_launch()
-        # An interactive Slurm shell is a step of one task, and no launcher of ours.
-        if outer.size == 1 and outer.launcher in ("none", "srun"):
+        if not detect_launch().is_job:
             return _start_job()
         from syncnorm.cli.examination import examine
 

@@ -18,7 +18,7 @@ from syncnorm.cli.hosts import parse_list, place, read_file
 from syncnorm.cli.output import say
 from syncnorm.cli.process import python_module
 from syncnorm.cli.supervisor import Supervisor
-from syncnorm.cli.task import Extras, Task
+from syncnorm.cli.task import ScriptExtras, Task
 from syncnorm.comm import network
 from syncnorm.comm.environment import detect_launch
 
@@ -116,7 +116,7 @@ def launch(
         label=label and ranks > 1,
         log_folder=str(log_dir.absolute()) if log_dir else None,
         cores="pin" if bind else "share" if starter.leaves_unbound else "leave",
-        disguises=starter.disguises,
+        signal_meanings=starter.signal_meanings,
         first_host=_first_host(placed, in_slurm),
         port=network.reserved_port().getsockname()[1],
         first_ranks=list(itertools.accumulate(placed.values(), initial=0))[:-1],
@@ -131,12 +131,12 @@ def launch(
         raise typer.Exit(Supervisor(ranks, starter.carriers, grace).run(command))
 
 
-def _extras(patch: bool, fuse: bool, profile: bool, profile_json: Path | None) -> Extras:
+def _extras(patch: bool, fuse: bool, profile: bool, profile_json: Path | None) -> ScriptExtras:
     if fuse and not patch:
         raise LaunchError("--fuse needs --patch. A script that converts its model passes fuse=True there")
     if profile_json and not profile_json.parent.is_dir():  # now, and not when the training has ended
         raise LaunchError(f"--profile-json: there is no folder {str(profile_json.parent)!r}")
-    return Extras(patch, fuse, profile, str(profile_json.absolute()) if profile_json else None)
+    return ScriptExtras(patch, fuse, profile, str(profile_json.absolute()) if profile_json else None)
 
 
 def _default_ranks(gpus: int, in_slurm: bool) -> int:

@@ -60,9 +60,9 @@ def catch(*numbers: int) -> list[int]:
     return arrived
 
 
-def python_module(name: str, *arguments: str) -> list[str]:
+def python_module(*arguments: str) -> list[str]:
     # -P: a signal.py in the user's folder must not replace our imports.
-    return [sys.executable, "-P", "-m", name, *arguments]
+    return [sys.executable, "-P", "-m", *arguments]
 
 
 def exit_code(returncode: int) -> int:

@@ -29,8 +29,8 @@ _EXIT_SECONDS = 3  # for a failed script to print its traceback and run its exit
 
 def run(task: Task, launch: Launch) -> tuple[int, str | None]:
     """The program's exit code, and what ended it, which is None if it was told to stop."""
-    disguises, log = dict(task.disguises), None
-    arrived = catch(*_STOPS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, *disguises)
+    meanings, log = dict(task.signal_meanings), None
+    arrived = catch(*_STOPS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, *meanings)
     if task.log_folder:
         os.makedirs(task.log_folder, exist_ok=True)
         log = FileIO(os.path.join(task.log_folder, f"rank{launch.rank}.log"), "a")
@@ -51,7 +51,7 @@ def run(task: Task, launch: Launch) -> tuple[int, str | None]:
     while running:
         time.sleep(0.02)
         while arrived:
-            meant = disguises.get(number := arrived.pop(0), number)
+            meant = meanings.get(number := arrived.pop(0), number)
             # Slurm signals the ranks and the launcher alike, and a second request would interrupt the first.
             if not (meant in _STOPS and stop):
                 stop = meant if meant in _STOPS else stop

@@ -12,12 +12,12 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from syncnorm.cli.task import Extras, Task
+from syncnorm.cli.task import ScriptExtras, Task
 from syncnorm.comm import shutdown
 from syncnorm.comm.environment import claim_rank, detect_launch
 
 
-def run(program: list[str], is_module: bool, extras: Extras) -> None:
+def run(program: list[str], is_module: bool, extras: ScriptExtras) -> None:
     with contextlib.ExitStack() as stack:
         if any(extras):  # otherwise the script is the first to import torch
             from syncnorm.cli.extras import patch, profiled
@@ -66,7 +66,7 @@ def main() -> None:
     if detect_launch().size > 1:
         claim_rank()
     try:
-        run(task.program, task.is_module, Extras(*task.extras))
+        run(task.program, task.is_module, ScriptExtras(*task.extras))
     except BaseException as error:
         if code := _exit_code(error):
             announce(code)

@@ -24,7 +24,7 @@ class Starter(NamedTuple):
     leaves_unbound: bool
 
     @property
-    def disguises(self) -> list[tuple[int, int]]:
+    def signal_meanings(self) -> list[tuple[int, int]]:
         """How the shim reads the carriers back. SIGINT has a meaning of its own, and stays."""
         return [(carrier, meant) for meant, carrier in self.carriers.items() if carrier != signal.SIGINT]
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, Self
 REPORT = re.compile(rb"syncnorm: rank (\d+) on \S+ ended with code (\d+)([^\n]{0,60}) \(job (\d+)\)\n")
 
 
-class Extras(NamedTuple):
+class ScriptExtras(NamedTuple):
     """What a rank does around the script."""
 
     patch: bool = False
@@ -24,12 +24,12 @@ class Task(NamedTuple):
     job: int  # marks this job's reports in the output
     program: list[str]  # a script or module, and its arguments
     is_module: bool
-    extras: Extras
+    extras: ScriptExtras
     folder: str
     label: bool
     log_folder: str | None
     cores: Literal["pin", "share", "leave"]
-    disguises: list[tuple[int, int]]  # (the signal that arrives, the signal that it stands for)
+    signal_meanings: list[tuple[int, int]]  # (the signal that arrives, the signal that it stands for)
     first_host: str
     port: int  # free on the launching host
     first_ranks: list[int]  # of each host, if the launcher placed them

@@ -39,6 +39,11 @@ class Launch(NamedTuple):
     local_size: int = 1
 
     @property
+    def is_job(self) -> bool:
+        """Whether a launcher started this process. An interactive Slurm shell is only a step of one task."""
+        return self.size > 1 or self.launcher not in ("none", "srun")
+
+    @property
     def knows_size(self) -> bool:
         """If not, only MPI does, and `size` is the least that it can be."""
         return self.launcher not in ("pals", "pmix")

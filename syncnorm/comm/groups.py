@@ -87,13 +87,14 @@ class Exchange:
         return message.sums.clone().view(values.shape)
 
 
-def _is_communicator(spec: object) -> bool:
-    return isinstance(spec, getattr(sys.modules.get("mpi4py.MPI"), "Comm", ()))
+def is_communicator(spec: object) -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and isinstance(spec, getattr(mpi, "Comm", ()))
 
 
 def check_group(spec: Any) -> None:
     """Refuses a `process_group=` value that can name no group. Starts nothing and does not communicate."""
-    if _is_communicator(spec):
+    if is_communicator(spec):
         if not spec or spec.Is_inter():
             raise ValueError("process_group is a null, freed or inter-communicator; it must hold this rank")
     elif isinstance(spec, str):
@@ -143,9 +144,9 @@ def group_of(job: Job, members: tuple[int, ...]) -> Group:
 
 def _find(spec: Any) -> Group | None:
     job: Job | None
-    if not discovery.forced and (spec.size if _is_communicator(spec) else spec) == 1:
+    if not discovery.forced and (spec.size if is_communicator(spec) else spec) == 1:
         return None
-    if _is_communicator(spec):
+    if is_communicator(spec):
         job, members = discovery.mpi_job(spec), world_ranks(spec)
     elif isinstance(spec, dist.ProcessGroup):
         if spec not in _compat.process_groups.pg_map:

@@ -48,7 +48,8 @@ def init(device: torch.device | str | None = None, transport: str = "auto", time
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= 1e9:
         raise ValueError(f"timeout must be a positive number of seconds up to 1e9, not {timeout!r}")
     requested = None if device is None else str(torch.device(device))
-    launch, _ = detect_launch(), discovery.transport(transport)
+    launch = detect_launch()
+    discovery.transport(transport)  # refuses a bad one, even where nothing is started below
     if _world and requested not in (None, _world.device.type, str(_world.device)):
         raise ValueError(f"init has already placed this rank on {_world.device}, not {requested}")
     if _world and _world.size > 1 and transport not in ("auto", _world.transport):

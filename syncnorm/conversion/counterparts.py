@@ -59,7 +59,7 @@ def unpickle_layer(original: type) -> Any:
 unpickle_layer.__module__ = "syncnorm"
 
 
-class _AnyRank(_Derived, nn.BatchNorm2d):
+class _AnyDimensions(_Derived, nn.BatchNorm2d):
     _check_input_dim = SyncBatchNorm._check_input_dim
 
 
@@ -75,7 +75,7 @@ class _DropAndAct(nn.Module):
 
 
 def synchronized_class(cls: type) -> type:
-    if _is_parametrized(cls):
+    if is_parametrized(cls):
         return _reparametrized(cls, synchronized_class(cls.__bases__[0]))
     return _OURS.get(cls) or derived_class(cls)
 
@@ -83,7 +83,7 @@ def synchronized_class(cls: type) -> type:
 @functools.cache
 def derived_class(cls: type) -> type:
     """A class with the methods and attributes of `cls`, in which `super().forward` is ours."""
-    if _is_parametrized(cls):
+    if is_parametrized(cls):
         return _reparametrized(cls, derived_class(cls.__bases__[0]))
     base = next(base for base in cls.__mro__ if base in _OURS or base is BatchNormBase or _is_timm(base))
     added = [owner for owner in cls.__mro__ if owner not in base.__mro__]
@@ -95,7 +95,7 @@ def derived_class(cls: type) -> type:
         # On a CPU, DDP refuses subclasses of nn.SyncBatchNorm.
         # timm's tools keep the activation of its two classes alone.
         sibling = (sys.modules[base.__module__].BatchNormAct2d,) if acts else ()
-        members, bases = copied, (*acts, _AnyRank, *sibling)
+        members, bases = copied, (*acts, _AnyDimensions, *sibling)
     elif cls is base:
         bases = *acts, _Derived, cls
     else:
@@ -109,7 +109,7 @@ def derived_class(cls: type) -> type:
 
 
 def original_class(cls: type) -> type:
-    if _is_parametrized(cls):
+    if is_parametrized(cls):
         return _reparametrized(cls, original_class(cls.__bases__[0]))
     original = _THEIRS.get(cls) or vars(cls).get("_original")
     if original is None:
@@ -126,7 +126,7 @@ def _is_timm(cls: type) -> bool:
     return (cls.__module__, cls.__name__) in _TIMM
 
 
-def _is_parametrized(cls: type) -> bool:
+def is_parametrized(cls: type) -> bool:
     return cls.__name__ == f"Parametrized{cls.__bases__[0].__name__}" and "__getstate__" in vars(cls)
 
 

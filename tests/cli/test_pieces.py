@@ -97,7 +97,7 @@ def test_srun_is_used_only_where_it_can_wire_up_this_mpi(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "8")
     starter = starters.srun(MPICH, 4, [])
     assert {"--mpi=pmi2", "--ntasks=4", "--cpus-per-task=8"} <= set(starter.command)
-    assert starter.carriers[signal.SIGTERM] == signal.SIGINT and not starter.disguises
+    assert starter.carriers[signal.SIGTERM] == signal.SIGINT and not starter.signal_meanings
     assert starters.srun(OPEN_MPI, 4, []) is None
     monkeypatch.setenv("SLURM_MPI_TYPE", "pmix_v5")
     chosen = starters.srun(OPEN_MPI, 4, [])

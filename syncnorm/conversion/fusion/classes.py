@@ -9,6 +9,7 @@ from typing import Any, Generic
 
 from torch import nn
 
+from syncnorm.conversion.counterparts import is_parametrized
 from syncnorm.conversion.fusion import source
 from syncnorm.conversion.fusion.rewriting import rewritten
 from syncnorm.conversion.fusion.running import run, unfused_class
@@ -21,7 +22,7 @@ def methods(cls: Any) -> dict[str, FunctionType]:
     special = any(
         {"__new__", "__init_subclass__"} & {*vars(base)} for base in {*cls.__mro__} - {object, Generic}
     )
-    if special or cls.__name__ == f"Parametrized{cls.__bases__[0].__name__}":
+    if special or is_parametrized(cls):
         raise source.Unfusable("belongs to a class that cannot safely be derived from")
     own = {name for name, _ in inspect.getmembers_static(cls, inspect.isfunction)} - {*dir(nn.Module)}
     found, names = {}, ["forward"]
