@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rich.console import Console
-from rich.table import Table
+from typer import secho
 
-from syncnorm.comm.errors import name_ranks
+from syncnorm.comm.errors import name_ranks, spans
 from syncnorm.comm.placement import core_share
+from syncnorm.table import format_table
 
 EXCHANGE_DOUBLES = 1025  # a layer of 512 channels
 _TOLERANCE = 1e-4  # float32 rounding is near 1e-6 here, and unsynchronized statistics are off by about 1
@@ -74,7 +74,7 @@ def _warnings(one: Record, records: list[Record]) -> Iterator[tuple[str, str]]:
         yield "an exchange takes over 1 ms", 'use idle hosts, this network\'s MPI, or process_group="node"'
 
 
-def show(records: list[Record], transport: str, console: Console) -> bool:
+def show(records: list[Record], transport: str) -> bool:
     """Whether there is no problem."""
     findings: dict[tuple[str, str, str], list[int]] = {}
     for kind, find in ("problem", _problems), ("warning", _warnings):
@@ -82,15 +82,12 @@ def show(records: list[Record], transport: str, console: Console) -> bool:
             for text, fix in find(one, records):
                 findings.setdefault((kind, text, fix), []).append(one.rank)
     problems = sum(kind == "problem" for kind, _, _ in findings)
-    table = Table("rank", "host", "device", "cores", "threads", box=None, pad_edge=False)
-    for one in records:
-        table.add_row(
-            str(one.rank), one.host, one.device, name_ranks(one.cores).partition(" ")[2], str(one.threads)
-        )
-    console.print(f"software   {records[0].software}\ntransport  {transport}\n", table, "")
+    rows = [(str(one.rank), one.host, one.device, spans(one.cores), str(one.threads)) for one in records]
+    table = format_table([("rank", "host", "device", "cores", "threads"), *rows])
+    secho(f"software   {records[0].software}\ntransport  {transport}\n\n{table}\n")
     if not problems and len(records) > 1:
         error = max(trial.error for one in records for trial in one.trials.values())
-        console.print(
+        secho(
             f"synchronized: {len(records)} ranks with different data are within {error:.0e} of float64 on "
             "the whole batch, forward and backward, and their running statistics are identical"
         )
@@ -98,11 +95,11 @@ def show(records: list[Record], transport: str, console: Console) -> bool:
             name: max(one.trials[name].exchange_seconds for one in records) for name in records[0].trials
         }
         for name in times:
-            console.print(f"exchange over {name}: {times[name] * 1e6:.1f} us for {EXCHANGE_DOUBLES} doubles")
+            secho(f"exchange over {name}: {times[name] * 1e6:.1f} us for {EXCHANGE_DOUBLES} doubles")
         if len(times) > 1:
-            console.print(f"faster here: --transport {min(times, key=times.__getitem__)}")
+            secho(f"faster here: --transport {min(times, key=times.__getitem__)}")
     for (kind, text, fix), ranks in findings.items():
         colour = "red" if kind == "problem" else "yellow"
-        console.print(f"{kind}: {name_ranks(ranks)}: {text}\n  fix: {fix}", style=colour)
-    console.print(f"problems found: {problems}" if problems else "no problems found")
+        secho(f"{kind}: {name_ranks(ranks)}: {text}\n  fix: {fix}", fg=colour)
+    secho(f"problems found: {problems}" if problems else "no problems found")
     return not problems

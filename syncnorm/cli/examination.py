@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from rich.console import Console
 
 import syncnorm
 from syncnorm import comm
@@ -47,8 +46,8 @@ def examine() -> bool:
         kernel_failure=failure,
         trials=trials,
     )
-    console = Console(markup=False, highlight=False, soft_wrap=True, quiet=world.rank > 0)
-    healthy = show(_gather(record), _transport(world), console)
+    records = _gather(record)
+    healthy = world.rank > 0 or show(records, _transport(world))
     return all(_gather(healthy))  # after the report, since the first rank to fail ends the job
 
 

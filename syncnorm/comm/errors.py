@@ -1,6 +1,6 @@
 """What goes wrong between ranks, and the wording that its messages share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 
 UNEVEN_BATCHES = (
@@ -18,12 +18,14 @@ class DivergenceError(JobError):
     """The ranks met in different layers or phases."""
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """As in "rank 3" or "ranks 0-2, 5"."""
-    ordered = sorted(ranks)
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
-    spans = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-    return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
+def spans(numbers: Iterable[int]) -> str:
+    """As in "0-2, 5"."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def name_ranks(ranks: Collection[int]) -> str:
+    return f"rank {spans(ranks)}" if len(ranks) == 1 else f"ranks {spans(ranks)}"
 
 
 def list_places(places: Mapping[int, str]) -> str:

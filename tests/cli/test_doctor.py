@@ -3,7 +3,6 @@ import sys
 
 import pytest
 import torch
-from rich.console import Console
 
 import syncnorm
 from syncnorm.cli import examination
@@ -104,9 +103,9 @@ def test_the_proof_fails_for_a_layer_that_stays_local():
     ],
 )
 def test_each_fault_is_found_and_comes_with_its_fix(capsys, changes, is_problem, text, fix):
-    assert show([record(0), record(1)], "MPICH", Console(markup=False, soft_wrap=True))
+    assert show([record(0), record(1)], "MPICH")
     assert "fix:" not in capsys.readouterr().out
-    healthy = show([record(0), record(1, **changes)], "MPICH", Console(markup=False, soft_wrap=True))
+    healthy = show([record(0), record(1, **changes)], "MPICH")
     shown = capsys.readouterr().out
     assert text in shown and fix in shown and shown.count("fix:") == 1
     assert healthy == ("synchronized:" in shown) != is_problem
