@@ -55,6 +55,7 @@ class Patch:
         self._undo = contextlib.ExitStack()
         self._unreported: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()  # fused?
         self._converted = self._synchronized = False
+        self._wrapper_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
         for wrapper in DistributedDataParallel, fsdp.FullyShardedDataParallel:
             self._set(wrapper, "__init__", self._converting(wrapper.__init__))
         self._set(nn.SyncBatchNorm, "convert_sync_batchnorm", staticmethod(self._adopt))
@@ -114,7 +115,8 @@ class Patch:
     def _reduce(self, module: Any) -> Any:
         """A group that the script chose stays in the pickle, so that it cannot become the whole job."""
         group = module.process_group if isinstance(module, Synchronized) else None
-        is_chosen = isinstance(group, str | int) and group != self.process_group
+        # Wrapping the loaded model brings these back.
+        is_chosen = group not in (None, self.process_group, dist.group.WORLD, *self._wrapper_groups)
         return module.__reduce_ex__(2) if is_chosen else pickles.reduce_to_plain(module)
 
     def _converting(self, wrap: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,6 +129,7 @@ class Patch:
             for model in given if isinstance(given, list) else [given]:
                 if isinstance(model, nn.Module) and any(hasattr(m, "running_mean") for m in model.modules()):
                     group = _subgroup(call.arguments) if self.process_group is None else None
+                    self._wrapper_groups.update([] if group is None else [group])
                     self._adopt(model, default=group)
             # Frameworks name a device even where there is only the CPU, and DDP refuses that.
             if "device_ids" in call.arguments and not torch.accelerator.is_available():

@@ -1,6 +1,7 @@
 """`patch()` on real ranks: every way in gives the statistics and gradients of the whole batch."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -114,6 +115,13 @@ def test_a_subgroup_never_becomes_the_whole_job(world, way):
     else:
         fully_shard(model, mesh=mesh)
     assert_whole_batch(world, model, twin, ranks=mesh.mesh.tolist())
+    if way != "fully_shard":
+        loaded = pickle.loads(pickle.dumps(model.module))
+        if "converter" in way:  # wrapping it again would not bring the group back
+            with pytest.raises(RuntimeError, match="pickling cannot keep"):
+                loaded(torch.randn(2, 3, 4, 4, dtype=torch.float64))
+        else:
+            assert statuses(loaded) == ["skipped"] * 3
 
 
 @pytest.mark.parametrize("tracked", [True, False])
