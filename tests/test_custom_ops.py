@@ -125,3 +125,11 @@ def test_inductor_hands_over_a_convolutions_output_in_its_own_layout(monkeypatch
     monkeypatch.setattr(operators, "plan_for", plan_for)
     torch.testing.assert_close(gradients(torch.compile(block), x, layer), expected, rtol=1e-4, atol=1e-4)
     assert layouts == [True, True]
+
+
+def test_walking_the_layers_inside_a_compiled_call_compiles_nothing():
+    """As the forward of a compiled DDP wrapper does."""
+    model = torch.nn.Sequential(*(make_layer(4) for _ in range(12)))
+    walk = torch.compiler.disable(lambda: len(list(model.buffers())), recursive=False)
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        assert torch.compile(lambda: walk(), backend="eager")() == 36

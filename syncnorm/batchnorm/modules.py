@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from syncnorm._compat import BUFFERS, PARAMETERS, BatchNormBase, NormBase
+from syncnorm._compat import BUFFERS, PARAMETERS, BatchNormBase, NormBase, never_compile_alone
 from syncnorm.batchnorm.activations import checked_activation
 from syncnorm.batchnorm.folding import add_fuser_methods
 from syncnorm.batchnorm.function import batch_norm
@@ -129,6 +129,9 @@ class Synchronized(NormBase, metaclass=ABCMeta):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(upgrade_layer(state))
         self._set_extras(Extras(*self._extras))
+
+
+never_compile_alone(Synchronized.named_modules)  # a compiled DDP wrapper calls it for each layer
 
 
 def _extra(name: str) -> Any:
