@@ -16,7 +16,7 @@ import syncnorm
 
 # Shorter calls are timed in a loop of this length. A GPU idles at the start of each loop.
 _LOOP_SECONDS = {"cpu": 0.002, "cuda": 0.01}
-_FEWEST_SAMPLES, _MOST_SAMPLES = 5, 100
+_PILOTS, _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 5, 100
 
 
 class Contender(NamedTuple):
@@ -83,7 +83,8 @@ def race(team: Team, names: Iterable[str], build: Callable[[str], Contender], se
             found = team.gather(figures())
         results[name] = {key: max(rank[key] for rank in found) for key in found[0]}
         if seconds:
-            loops[name] = run, math.ceil(_LOOP_SECONDS[team.device.type] / team.time(name, run, 1))
+            warm = min(team.time(name, run, 1) for _ in range(_PILOTS))
+            loops[name] = run, math.ceil(_LOOP_SECONDS[team.device.type] / warm)
     samples: dict[str, list[float]] = {name: [] for name in loops}
     spent, turn = 0.0, 0
     while turn < _FEWEST_SAMPLES or (spent < seconds * len(loops) and turn < _MOST_SAMPLES):

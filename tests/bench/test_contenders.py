@@ -27,12 +27,12 @@ class Alone(Team):
 
 
 def test_contenders_take_turns_and_the_slowest_ranks_median_counts(monkeypatch):
-    calls, costs = [], {"a": iter([9, 9, 1, 2, 3, 4, 50]), "b": iter([7] * 7)}
+    calls, costs = [], {"a": iter([9, 9, 9, 9, 1, 2, 3, 4, 50]), "b": iter([7] * 9)}
     monkeypatch.setattr(timing, "now", lambda _: sum(cost for _, cost in calls))
     team = Alone(other_rank=lambda value: 2 * value if isinstance(value, int) else value)
     results = race(team, "ab", lambda name: Contender(lambda: calls.append((name, next(costs[name])))), 1)
     assert (results["a"]["seconds"], results["b"]["seconds"]) == (6, 14)
-    order = "".join(name for name, _ in calls[4:])
+    order = "".join(name for name, _ in calls[8:])
     assert {order[start : start + 2] for start in range(0, 10, 2)} == {"ab", "ba"}
 
 
