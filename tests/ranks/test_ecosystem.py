@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import functools
 import pickle
 import re
 import tempfile
@@ -25,7 +24,6 @@ from tests.conversion.models import (
 )
 
 PRETRAINED = "resnet18.a1_in1k"
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -148,13 +146,11 @@ def activations_after_batch_norms(outputs):
         (from_torchvision, "resnet50", {"relu": 33, "add, relu": 16, "": 4}),
         (from_torchvision, "densenet121", {"relu": 121}),
         (from_torchvision, "mobilenet_v2", {"relu6": 35, "": 17}),
-        slow(from_torchvision, "mobilenet_v3_large", {"hardswish": 20, "relu": 11, "": 15}),
-        slow(from_torchvision, "efficientnet_b0", {"silu": 33, "": 16}),
+        (from_torchvision, "mobilenet_v3_large", {"hardswish": 20, "relu": 11, "": 15}),
+        (from_torchvision, "efficientnet_b0", {"silu": 33, "": 16}),
         (from_timm, "efficientnet_b0", {"silu": 33, "": 16}),
         (from_ultralytics, "yolo11n", {"silu": 77, "": 4}),
-        slow(
-            from_transformers, "rt_detr", {"relu": 35, "add, relu": 16, "silu": 12, "add, silu": 12, "": 22}
-        ),
+        (from_transformers, "rt_detr", {"relu": 35, "add, relu": 16, "silu": 12, "add, silu": 12, "": 22}),
     ],
 )
 def test_every_activation_after_a_batch_norm_is_fused(world, build, name, fusions):
